@@ -1,0 +1,1 @@
+"""Tensmith: an auto-tuning compiler for neural networks."""

@@ -1,0 +1,188 @@
+"""Writes loop IR by tracing: a Python loop unrolls, and `with loop(n) as i` makes one that runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tensmith import sym
+from tensmith.dtypes import DType, int32, pointer
+from tensmith.loops import ir
+from tensmith.loops.expr import Expr, Operand, Var, as_dim, as_expr, equal, offset_by, splat, truth
+from tensmith.sym import Dim, Symbol
+
+_block: ContextVar[list[ir.Statement]] = ContextVar("block")
+
+
+def _emit(statement: ir.Statement) -> None:
+    _block.get().append(statement)
+
+
+@contextmanager
+def _nested() -> Iterator[list[ir.Statement]]:
+    token = _block.set([])
+    try:
+        yield _block.get()
+    finally:
+        _block.reset(token)
+
+
+def _result(dtype: DType, lanes: int = 1) -> Var:
+    return Var(dtype, lanes, sym.fresh_name("v"))
+
+
+def trace(name: str, params: Mapping[str, DType], body: Callable[..., None], result: DType = int32) -> ir.Function:
+    """The function that does what `body` describes when it is called with one Var for each parameter."""
+    variables = tuple(Var(dtype, 1, param) for param, dtype in params.items())
+    with sym.fresh_names(), _nested() as block:
+        body(*variables)
+    return ir.Function(name, variables, result, tuple(block))
+
+
+@dataclass(frozen=True)
+class Pointer(ir.Place):
+    offset: Dim = 0
+
+    def __add__(self, elements: Dim) -> Pointer:
+        return Pointer(self.base, self.dtype, self.offset + elements)
+
+    def __getitem__(self, index: Dim) -> Expr:
+        return (self + index).load()
+
+    def __setitem__(self, index: Dim, value: Operand) -> None:
+        (self + index).store(value)
+
+    @property
+    def address(self) -> Expr:
+        """The pointer as a value that can be stored or passed."""
+        if self.offset == 0:
+            return self.base
+        return offset_by(self.base, self.offset * self.dtype.size)
+
+    def of(self, dtype: DType) -> Pointer:
+        """The same address, holding another type."""
+        if self.dtype.size % dtype.size == 0:
+            return Pointer(self.base, dtype, self.offset * (self.dtype.size // dtype.size))
+        return Pointer(self.address, dtype)
+
+    def load(self, lanes: int = 1, mask: Expr | None = None, spread: Expr | None = None) -> Expr:
+        _emit(ir.Load(result := _result(self.dtype, lanes), self, mask, spread))
+        return result
+
+    def store(self, value: Operand, mask: Expr | None = None, spread: Expr | None = None) -> None:
+        value = as_expr(value, self.dtype)
+        assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
+        _emit(ir.Store(self, value, mask, spread))
+
+    def prefetch(self, level: Literal[1, 2]) -> None:
+        _emit(ir.Prefetch(self, level))
+
+    def atomic(self, op: Literal["load", "swap", "add", "swap_if"], *args: Operand) -> Expr:
+        _emit(ir.Atomic(result := _result(self.dtype), op, self, tuple(as_expr(x, self.dtype) for x in args)))
+        return result
+
+
+def local(dtype: DType, count: int, lanes: int = 1) -> Pointer:
+    """A small array on the stack."""
+    _emit(ir.Local(result := _result(pointer), dtype, lanes, count))
+    return Pointer(result, dtype)
+
+
+class Register:
+    """A value that can change as the code runs."""
+
+    def __init__(self, first: Operand) -> None:
+        first = as_expr(first)
+        self._place, self._lanes = local(first.dtype, 1, first.lanes), first.lanes
+        self.set(first)
+
+    def get(self) -> Expr:
+        return self._place.load(self._lanes)
+
+    def set(self, value: Operand) -> None:
+        self._place.store(splat(as_expr(value, self._place.dtype), self._lanes))
+
+
+def bind(symbol: Symbol, value: Expr) -> None:
+    _emit(ir.Bind(symbol, value))
+
+
+def index_from(value: Expr, first: Dim = 0, last: Dim = 2**62) -> Dim:
+    """An int64 value as an index. The caller vouches for the bounds."""
+    if (dim := as_dim(value)) is not None:
+        return dim
+    bind(symbol := sym.fresh_symbol("n", first, last), value)
+    return symbol
+
+
+def call(callee: str | Expr, *args: Operand, result: DType = int32) -> Expr:
+    _emit(ir.Call(value := _result(result), callee, tuple(map(as_expr, args))))
+    return value
+
+
+def call_void(callee: str | Expr, *args: Operand) -> None:
+    _emit(ir.Call(None, callee, tuple(map(as_expr, args))))
+
+
+def return_(value: Expr) -> None:
+    _emit(ir.Return(value))
+
+
+def break_() -> None:
+    _emit(ir.Break())
+
+
+@contextmanager
+def loop(count: Dim, start: Dim = 0) -> Iterator[Dim]:
+    """Runs the body `count` times, with the index counting up from `start`. A single pass is no loop to break from."""
+    if count == 1:
+        yield start
+        return
+    index = sym.fresh_symbol("i", 0, count - 1)
+    with _nested() as body:
+        yield start + index
+    if not sym.at_most(count, 0):
+        _emit(ir.For(index, tuple(body)))
+
+
+@contextmanager
+def forever() -> Iterator[None]:
+    with _nested() as body:
+        yield
+    _emit(ir.Forever(tuple(body)))
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with _nested() as body:
+        yield
+    if truth(condition) is not False:
+        _emit(ir.If(condition, tuple(body)))
+    else:
+        _emit(ir.If(condition, ()))  # kept for an `otherwise` to attach to
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """The other branch of the `when` just before it."""
+    branch = _block.get().pop()
+    assert isinstance(branch, ir.If) and not branch.otherwise
+    with _nested() as body:
+        yield
+    _emit(replace(branch, otherwise=() if truth(branch.condition) else tuple(body)))
+
+
+def cases(x: Dim, candidates: Iterable[int]) -> Iterator[int]:
+    """Traces the loop's body once for each candidate that `x` can be, and runs the one that it is."""
+    possible = sym.possible_values(x)
+    values = [value for value in candidates if possible is None or value in possible]
+    if possible is not None and len(possible) == 1:
+        yield from values
+        return
+    for value in values:
+        if truth(matches := equal(x, value)) is not False:
+            with when(matches):
+                yield value

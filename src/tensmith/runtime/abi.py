@@ -1,0 +1,55 @@
+"""What generated code and its callers agree on. Every field is one 64-bit word.
+
+A model exports two functions, which return a status:
+
+    int32 run(context, weights, inputs, outputs)
+    int32 sizes(inputs, outputs)
+
+`inputs` and `outputs` are arrays of words that describe one tensor after another: its address, then its dimensions.
+Tensors are dense, in row-major order, and aligned to their elements. `sizes` checks the inputs' dimensions and writes
+the outputs', with -1 for one that depends on the data. `run` makes the same checks and writes every dimension. It
+fills the caller's memory for an output that `sizes` knew in full; for any other it writes the address of memory in
+the context, which lasts until the next run.
+
+A kernel is a grid of tasks, `int32 task(arguments, index, scratch)`. A model reaches the thread pool and the allocator
+only through the function pointers in its context:
+
+    int32 launch(context, task, arguments, count)
+        Runs tasks 0 to count - 1 and returns a non-zero status if any did. Each thread starts on its own contiguous
+        share of them, in order, so that neighbouring tasks meet the same cache. A thread's scratch is the same for all
+        its tasks, and its first SCRATCH_HEADER bytes are zero before the first.
+    pointer reserve(context, arena, size, keep)
+        The arena's memory, grown to `size` bytes if it was smaller, or null. Growing keeps its first `keep` bytes.
+"""
+
+from enum import IntEnum
+
+RUN, SIZES = "tensmith_run", "tensmith_sizes"
+ALIGNMENT = 64  # of the weights, of each arena and of each thread's scratch
+SCRATCH_HEADER = 64
+UNKNOWN_SIZE = -1
+
+
+class Context(IntEnum):
+    """The words at the start of a context. The rest belongs to the pool and the allocator."""
+
+    LAUNCH = 0
+    RESERVE = 1
+    THREADS = 2
+    SCRATCH = 3  # set by the model: the first thread's scratch,
+    SCRATCH_STRIDE = 4  # and the bytes from one thread's to the next
+    CLOCKS = 5  # null, or one counter of nanoseconds for each kernel, which a run adds to
+
+
+class Fault(IntEnum):
+    """The low byte of a status. The rest numbers the entry of the artifact's `sites` that says where it arose."""
+
+    NONE = 0
+    BAD_SHAPE = 1
+    BAD_INDEX = 2
+    ZERO_DIVISOR = 3
+    NO_MEMORY = 4
+    BAD_VALUE = 5
+
+
+SITE_SHIFT = 8

@@ -1,0 +1,38 @@
+"""A compiled model as data: all that is needed to load and call it."""
+
+from dataclasses import dataclass
+
+from tensmith.dtypes import Array, DType
+from tensmith.target import Target
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. An open dimension is its name, or the formula that gives it."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """What a profile says of one kernel besides its time."""
+
+    name: str
+    nodes: tuple[str, ...]
+    config: str
+    source: str  # where the config came from
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    target: Target
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    objects: tuple[bytes, ...]  # the entry points and the kernels
+    support: bytes  # the thread pool and the allocator, which a process loads once
+    weights: Array  # bytes
+    arenas: int
+    sites: tuple[str, ...]
+    kernels: tuple[KernelInfo, ...]  # in the order of the context's clocks

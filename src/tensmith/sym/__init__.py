@@ -1,0 +1,31 @@
+"""Canonical integer expressions with bounds: tensor sizes, loop indices and addresses are all `Dim`s."""
+
+from tensmith.sym.algebra import (
+    LARGEST,
+    Atom,
+    Call,
+    Dim,
+    Sym,
+    Symbol,
+    at_most,
+    ceil_div,
+    clamp,
+    free,
+    interval,
+    maximum,
+    minimum,
+    nonnegative,
+    product,
+    round_up,
+    symbol,
+)
+from tensmith.sym.evaluate import evaluate, possible_values, stride, substitute
+from tensmith.sym.names import fresh_name, fresh_names, fresh_symbol
+
+Shape = tuple[Dim, ...]
+
+__all__ = [
+    "LARGEST", "Atom", "Call", "Dim", "Shape", "Sym", "Symbol", "at_most", "ceil_div", "clamp", "evaluate", "free",
+    "fresh_name", "fresh_names", "fresh_symbol", "interval", "maximum", "minimum", "nonnegative", "possible_values",
+    "product", "round_up", "stride", "substitute", "symbol",
+]  # fmt: skip

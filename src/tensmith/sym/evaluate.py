@@ -1,0 +1,70 @@
+"""Putting values in the place of symbols."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tensmith.sym.algebra import Atom, Call, Dim, Sym, Symbol, free, maximum, minimum
+
+Calls = Mapping[str, Callable[[Any, Any], Any]]
+_SYMBOLIC: Calls = {"//": operator.floordiv, "min": minimum, "max": maximum}
+_NUMPY: Calls = {"//": lambda a, d: a // np.maximum(d, 1), "min": np.minimum, "max": np.maximum}
+_MOST_CASES = 1 << 16
+
+
+def evaluate(x: Dim, value_of: Callable[[Symbol], Any], calls: Calls = _NUMPY) -> Any:
+    """`x` in the arithmetic of whatever `value_of` returns; `calls` supplies that arithmetic's //, min and max."""
+    known: dict[Atom, Any] = {}
+
+    def of_atom(atom: Atom) -> Any:
+        if atom not in known:
+            if isinstance(atom, Call):
+                known[atom] = calls[atom.op](of_sum(atom.left), of_sum(atom.right))
+            else:
+                assert isinstance(atom, Symbol)
+                known[atom] = value_of(atom)
+        return known[atom]
+
+    def of_sum(y: Dim) -> Any:
+        if isinstance(y, int):
+            return y
+        return reduce(operator.add, (reduce(operator.mul, map(of_atom, m), factor) for m, factor in y.ordered))
+
+    return of_sum(x)
+
+
+def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if isinstance(x, int) or x.free.isdisjoint(values):
+        return x
+    result: Dim = evaluate(x, lambda symbol: values.get(symbol, symbol), _SYMBOLIC)
+    return result
+
+
+def stride(x: Dim, symbol: Symbol) -> Dim | None:
+    """How much `x` grows with each step of `symbol`, or None if that is not the same at every step."""
+    if not isinstance(x, Sym) or symbol not in x.free:
+        return 0
+    factor, rest = x.split(symbol)
+    return None if symbol in free(factor, rest) else factor
+
+
+def possible_values(x: Dim) -> list[int] | None:
+    """Every value that `x` takes within its symbols' bounds, or None if there are too many cases to try."""
+    symbols, pending = set[Symbol](), set(free(x))
+    while pending:
+        symbols.add(symbol := pending.pop())
+        pending |= free(symbol.first, symbol.last) - symbols
+    cases, columns = 1, dict[Symbol, Any]()
+    for symbol in sorted(symbols, key=lambda symbol: symbol.depth):
+        if symbol.interval[1] - symbol.interval[0] > _MOST_CASES:
+            return None
+        first, last = (np.broadcast_to(evaluate(end, columns.__getitem__), cases) for end in (symbol.first, symbol.last))
+        counts = np.maximum(last - first + 1, 0)
+        if (cases := int(counts.sum())) > _MOST_CASES:
+            return None
+        columns = {other: np.repeat(column, counts) for other, column in columns.items()}
+        columns[symbol] = np.arange(cases) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+    return [int(value) for value in np.unique(evaluate(x, columns.__getitem__))]

@@ -1,0 +1,35 @@
+"""Loads object code into this process."""
+
+import os
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+
+# One lock guards all of LLVM. A child forked while another thread held it would never get it.
+_llvm_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
+
+
+class Library:
+    """Linked code, which stays loaded for as long as this object lives. `library[name]` is an address."""
+
+    def __init__(self, jit: llvm.LLJIT, tracker: llvm.ResourceTracker) -> None:
+        self._tracker, self._jit = tracker, jit
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+def link(objects: Sequence[bytes], symbols: Sequence[str]) -> Library:
+    """Links the objects with one another and with the process's C and maths libraries."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # A JIT that is shared keeps some memory for every library it ever held. JITLink places all the sections of an
+    # object together, so that 32-bit offsets between them always reach.
+    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for image in objects:
+        builder.add_object_img(image)
+    for name in symbols:
+        builder.export_symbol(name)
+    return Library(jit, builder.link(jit, "model"))

@@ -1,0 +1,162 @@
+"""Functions of the loop IR as the text of an LLVM module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith import sym
+from tensmith.codegen.emit_memory import Memory
+from tensmith.codegen.emit_sizes import Binding, Sizes
+from tensmith.codegen.emit_values import Values
+from tensmith.codegen.llvm_text import Writer, call_text, constant, global_name, type_of
+from tensmith.dtypes import bool_
+from tensmith.loops import ir
+from tensmith.loops.expr import truth
+from tensmith.sym import Symbol
+from tensmith.target import Target
+
+
+def to_llvm(functions: Sequence[ir.Function], target: Target) -> str:
+    """One module that defines these functions and declares whatever else they name. The same IR gives the same text."""
+    declarations: dict[str, str] = {}
+    emitters = [_FunctionEmitter(function, declarations, target) for function in functions]
+    definitions = [emitter.definition() for emitter in emitters]
+    for emitter in emitters:
+        for name in emitter.values.addressed:
+            declarations.setdefault(name, f"declare void {name}()")
+    for function in functions:
+        declarations.pop(global_name(function.name), None)
+    # Without "no-builtins", LLVM turns loops into calls of memset and memcpy.
+    attributes = (
+        f'attributes #0 = {{ nounwind "no-builtins" "no-jump-tables"="true" "tune-cpu"="{target.cpu}" '
+        f'"prefer-vector-width"="{target.vector_bytes * 8}" }}'
+    )
+    return "\n\n".join([*definitions, "\n".join(declarations.values()), attributes]) + "\n"
+
+
+class _FunctionEmitter:
+    def __init__(self, function: ir.Function, declarations: dict[str, str], target: Target) -> None:
+        self.function, self.out = function, Writer(declarations)
+        self.sizes = Sizes(self.out)
+        self.values = Values(self.out, self.sizes, target)
+        self.memory = Memory(self.values)
+        self.exits: list[str] = []  # the label after each open loop
+
+    def definition(self) -> str:
+        function, variables = self.function, self.values.variables
+        variables.update((param, self.out.fresh("%p")) for param in function.params)
+        self._statements(function.body)
+        self.out.do(f"ret {type_of(function.result)} {constant(0, function.result)}")
+        result = ("zeroext " if function.result == bool_ else "") + type_of(function.result)
+        params = ", ".join(map(self.values.operand, function.params))
+        head = f"define dso_local {result} {global_name(function.name)}({params}) #0 {{"
+        return "\n".join([head, *self.memory.allocations, *self.out.scope.lines, "}"])
+
+    def _statements(self, block: ir.Block) -> None:
+        variables = self.values.variables
+        for statement in block:
+            match statement:
+                case ir.Load():
+                    variables[statement.result] = self.memory.load(statement)
+                case ir.Store():
+                    self.memory.store(statement)
+                case ir.Prefetch():
+                    self.memory.prefetch(statement)
+                case ir.Atomic():
+                    variables[statement.result] = self.memory.atomic(statement)
+                case ir.Local():
+                    variables[statement.result] = self.memory.local(statement)
+                case ir.Bind():
+                    self._bind(statement.symbol, self.values.of(statement.value))
+                case ir.Call():
+                    self._call(statement)
+                case ir.For():
+                    self._for(statement)
+                case ir.Forever():
+                    self._forever(statement)
+                case ir.If():
+                    self._if(statement)
+                case ir.Break():
+                    return self._leave(f"br label %{self.exits[-1]}")
+                case ir.Return():
+                    return self._leave(f"ret {self.values.operand(statement.value)}")
+        return None
+
+    def _leave(self, instruction: str) -> None:
+        self.out.do(instruction)
+        self.out.label(self.out.fresh("unreached"))
+
+    def _bind(self, symbol: Symbol, value: str) -> None:
+        if symbol in self.sizes.bindings:
+            self.out.known.clear()  # some of it was computed from the value before
+        self.sizes.bindings[symbol] = Binding(value, len(self.out.scopes) - 1)
+
+    def _nested(self, block: ir.Block, index: tuple[Symbol, str] | None = None) -> list[str]:
+        """The lines of a block. What it binds and computes is forgotten at its end."""
+        outer = self.sizes.bindings
+        self.sizes.bindings = dict(outer)
+        with self.out.nested() as lines:
+            if index:
+                self._bind(*index)
+            self._statements(block)
+        self.sizes.bindings = outer
+        return lines
+
+    def _section(self, label: str, lines: list[str]) -> None:
+        self.out.label(label)
+        self.out.scope.lines += lines
+
+    def _call(self, statement: ir.Call) -> None:
+        result, callee = statement.result, statement.callee
+        kind = "void" if result is None else type_of(result.dtype, result.lanes)
+        args = map(self.values.typed, statement.args)
+        if isinstance(callee, str):
+            name = f"@{callee}" if callee.startswith("llvm.") else global_name(callee)
+            instruction = self.out.call(name, kind, *args)
+        else:
+            instruction = call_text(self.values.of(callee), kind, *args)
+        if result is None:
+            self.out.do(instruction)
+        else:
+            self.values.variables[result] = self.out.compute(instruction)
+
+    def _for(self, loop: ir.For) -> None:
+        if not loop.body:
+            return
+        out, (first, stop) = self.out, (self.sizes.value(x) for x in (loop.index.first, loop.index.last + 1))
+        index, following, before, head, latch, after = map(out.fresh, ["%i", "%i", "before", "loop", "latch", "after"])
+        self.exits.append(after)
+        body = self._nested(loop.body, (loop.index, index))
+        self.exits.pop()
+        if sym.at_most(loop.index.first, loop.index.last):
+            out.do(f"br label %{before}")
+        else:
+            out.do(f"br i1 {out.compute(f'icmp slt i64 {first}, {stop}')}, label %{before}, label %{after}")
+        self._section(before, [f"  br label %{head}"])
+        self._section(head, [f"  {index} = phi i64 [{first}, %{before}], [{following}, %{latch}]", *body])
+        out.do(f"br label %{latch}")
+        self._section(latch, [f"  {following} = add nsw i64 {index}, 1"])
+        out.do(f"br i1 {out.compute(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{after}")
+        out.label(after)
+
+    def _forever(self, loop: ir.Forever) -> None:
+        head, after = self.out.fresh("loop"), self.out.fresh("after")
+        self.exits.append(after)
+        body = self._nested(loop.body)
+        self.exits.pop()
+        self.out.do(f"br label %{head}")
+        self._section(head, [*body, f"  br label %{head}"])
+        self.out.label(after)
+
+    def _if(self, branch: ir.If) -> None:
+        if (known := truth(branch.condition)) is not None:
+            lines = self._nested(branch.then if known else branch.otherwise)
+            self.out.scope.lines += lines
+        elif branch.then or branch.otherwise:
+            condition, after = self.values.operand(branch.condition), self.out.fresh("after")
+            blocks = [(self.out.fresh("case") if block else after, block) for block in (branch.then, branch.otherwise)]
+            sections = [(label, self._nested(block)) for label, block in blocks if block]
+            self.out.do(f"br {condition}, label %{blocks[0][0]}, label %{blocks[1][0]}")
+            for label, lines in sections:
+                self._section(label, [*lines, f"  br label %{after}"])
+            self.out.label(after)

@@ -1,0 +1,131 @@
+"""Addresses, and the statements that touch memory."""
+
+from __future__ import annotations
+
+from tensmith.codegen.emit_values import Values, always
+from tensmith.codegen.llvm_text import suffix_of, type_of, vector_of
+from tensmith.dtypes import DType, bool_, int32, int64, uint8
+from tensmith.loops import expr as E
+from tensmith.loops import ir
+from tensmith.loops.expr import Expr
+
+_STACK_ALIGNMENT = 64
+
+
+class Memory:
+    def __init__(self, values: Values) -> None:
+        self.values, self.out = values, values.out
+        self.allocations: list[str] = []  # for the entry block, the only one whose slots LLVM turns into registers
+
+    def local(self, statement: ir.Local) -> str:
+        name, kind = self.out.fresh("%v"), type_of(_stored(statement.dtype), statement.lanes)
+        self.allocations.append(f"  {name} = alloca [{statement.count} x {kind}], align {_STACK_ALIGNMENT}")
+        return name
+
+    def load(self, statement: ir.Load) -> str:
+        place, lanes, mask, spread = statement.place, statement.result.lanes, _needed(statement.mask), statement.spread
+        dtype = _stored(place.dtype)
+        kind, suffix, align = type_of(dtype, lanes), suffix_of(dtype, lanes), f"align {dtype.size}"
+        address, zeros = self._address(place), (kind, "zeroinitializer")
+        if spread is not None:
+            address = self._spread(address, dtype, spread, lanes)
+        if spread is not None and lanes > 1:
+            pointers = (f"<{lanes} x ptr> {align}", address)
+            name = f"@llvm.masked.gather.{suffix}.v{lanes}p0"
+            instruction = self.out.call(name, kind, pointers, self._mask(mask, lanes), zeros)
+        elif self._by_lanes(mask, lanes):
+            name = f"@llvm.masked.load.{suffix}.p0"
+            instruction = self.out.call(name, kind, (f"ptr {align}", address), self._mask(mask, lanes), zeros)
+        else:
+            if mask is not None:
+                blank = self._blank(lanes * dtype.size)
+                address = self.out.compute(f"select {self.values.operand(mask)}, ptr {address}, ptr {blank}")
+            instruction = f"load {kind}, ptr {address}, {align}"
+        value = self.out.compute(instruction)
+        return self.out.compute(f"icmp ne {kind} {value}, zeroinitializer") if place.dtype == bool_ else value
+
+    def store(self, statement: ir.Store) -> None:
+        place, mask, spread = statement.place, _needed(statement.mask), statement.spread
+        lanes = max(x.lanes for x in (statement.value, statement.mask, spread) if x is not None)
+        dtype = _stored(place.dtype)
+        suffix, align = suffix_of(dtype, lanes), f"align {dtype.size}"
+        value, address = self.values.typed(E.cast(statement.value, dtype), lanes), self._address(place)
+        if spread is not None:
+            address = self._spread(address, dtype, spread, lanes)
+        plain = f"store {' '.join(value)}, ptr {address}, {align}"
+        if spread is not None and lanes > 1:
+            pointers = (f"<{lanes} x ptr> {align}", address)
+            name = f"@llvm.masked.scatter.{suffix}.v{lanes}p0"
+            self.out.do(self.out.call(name, "void", value, pointers, self._mask(mask, lanes)))
+        elif self._by_lanes(mask, lanes):
+            name = f"@llvm.masked.store.{suffix}.p0"
+            self.out.do(self.out.call(name, "void", value, (f"ptr {align}", address), self._mask(mask, lanes)))
+        elif mask is None:
+            self.out.do(plain)
+        else:
+            then, after = self.out.fresh("store"), self.out.fresh("after")
+            self.out.do(f"br {self.values.operand(mask)}, label %{then}, label %{after}")
+            self.out.label(then)
+            self.out.do(plain)
+            self.out.do(f"br label %{after}")
+            self.out.label(after)
+
+    def prefetch(self, statement: ir.Prefetch) -> None:
+        read, locality, data = ("i32", "0"), ("i32", str(4 - statement.level)), ("i32", "1")
+        address = ("ptr", self._address(statement.place))
+        self.out.do(self.out.call("@llvm.prefetch.p0", "void", address, read, locality, data))
+
+    def atomic(self, statement: ir.Atomic) -> str:
+        kind, address = type_of(statement.place.dtype), self._address(statement.place)
+        operands = ", ".join([f"ptr {address}", *map(self.values.operand, statement.args)])
+        if statement.op == "load":
+            return self.out.compute(f"load atomic {kind}, {operands} seq_cst, align {statement.place.dtype.size}")
+        if statement.op == "swap_if":
+            pair = self.out.compute(f"cmpxchg {operands} seq_cst seq_cst")
+            return self.out.compute(f"extractvalue {{{kind}, i1}} {pair}, 0")
+        return self.out.compute(f"atomicrmw {'xchg' if statement.op == 'swap' else 'add'} {operands} seq_cst")
+
+    def _address(self, place: ir.Place) -> str:
+        """The constant comes last and apart, so that an unrolled tile shares one register and varies the displacement.
+
+        Nothing is `inbounds`: masked lanes and prefetches start outside their buffers.
+        """
+        address, offset, element = self.values.of(place.base), place.offset, type_of(_stored(place.dtype))
+        if not isinstance(offset, int):
+            key = (address, element, frozenset([term for term in offset.terms.items() if term[0]]))
+            if key not in self.out.known:
+                index = self.values.sizes.total([term for term in offset.ordered if term[0]])
+                self.out.remember(key, self.out.compute(f"getelementptr {element}, ptr {address}, i64 {index}"))
+            address, offset = self.out.known[key], offset.terms.get((), 0)
+        return self.out.reuse(f"getelementptr {element}, ptr {address}, i64 {offset}") if offset else address
+
+    def _spread(self, address: str, dtype: DType, spread: Expr, lanes: int) -> str:
+        """A gather takes twice as many lanes when its indices have 32 bits."""
+        if isinstance(spread, E.Const) and always(spread, lambda offset: abs(offset) <= int32.highest):
+            spread = E.const(spread.value, int32, spread.lanes)
+        indices = self.values.operand(spread if spread.dtype == int32 else E.cast(spread, int64), lanes)
+        return self.out.compute(f"getelementptr {type_of(dtype)}, ptr {address}, {indices}")
+
+    def _by_lanes(self, mask: Expr | None, lanes: int) -> bool:
+        """Without predicate registers, one condition for a whole vector is cheaper tested once than lane by lane."""
+        return mask is not None and lanes > 1 and (mask.lanes > 1 or self.values.target.has_masks)
+
+    def _mask(self, mask: Expr | None, lanes: int) -> tuple[str, str]:
+        return vector_of("i1", lanes), self.values.of(E.TRUE if mask is None else mask, lanes)
+
+    def _blank(self, size: int) -> str:
+        """Zeros for a load to read in place of memory that is masked off, which saves a branch."""
+        name = f"@zeros.{size}"
+        self.out.declarations[name] = f"{name} = private unnamed_addr constant [{size} x i8] zeroinitializer, align 16"
+        return name
+
+
+def _stored(dtype: DType) -> DType:
+    return uint8 if dtype.kind == "bool" else dtype
+
+
+def _needed(mask: Expr | None) -> Expr | None:
+    """None for a mask that leaves nothing out, and a scalar for one whose lanes are all alike."""
+    if mask is None or always(mask, bool):
+        return None
+    return mask.args[0] if isinstance(mask, E.Apply) and mask.op == "splat" else mask

@@ -1,0 +1,74 @@
+"""Runs LLVM on the text of a module.
+
+Run as a script, it does so for a parent process until that closes the pipe or dies. It imports nothing from Tensmith,
+so that it starts without loading NumPy.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+VERSION = (llvmlite.__version__, llvm.llvm_version_info)
+Machine = tuple[str, str]  # a triple, and features in LLVM's notation
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    with _optimised(text, machine) as (module, generator):
+        return bytes(generator.emit_object(module))
+
+
+def assembly(text: str, machine: Machine) -> str:
+    with _optimised(text, machine) as (module, generator):
+        return str(generator.emit_assembly(module))
+
+
+@cache
+def _generator(machine: Machine) -> Any:
+    """For the baseline processor: a named one would bring in features that a virtual machine may have switched off."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, features = machine
+    cpu = "x86-64" if triple.startswith("x86_64") else "generic"
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+@contextmanager
+def _optimised(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
+    """Kernels arrive vectorised and unrolled as they want to be, so LLVM only cleans up."""
+    generator = _generator(machine)
+    with ExitStack() as stack:
+        context = stack.enter_context(llvm.create_context())  # a shared one would keep every constant for ever
+        module = stack.enter_context(llvm.parse_assembly(text, context))
+        module.triple, module.data_layout = machine[0], str(generator.target_data)
+        module.verify()
+        options = stack.enter_context(llvm.create_pipeline_tuning_options(speed_level=1))
+        options.loop_unrolling = options.loop_interleaving = False
+        options.loop_vectorization = options.slp_vectorization = False
+        builder = stack.enter_context(llvm.create_pass_builder(generator, options))
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)  # llvmlite's own close() frees nothing
+        passes.detach()
+        yield module, generator
+
+
+def _serve() -> None:
+    """An empty reply says that the process is ready; each later one is the object for a request."""
+    reply = b""
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            pickle.dump(reply, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            reply = object_code(*pickle.load(sys.stdin.buffer))
+
+
+if __name__ == "__main__":
+    _serve()

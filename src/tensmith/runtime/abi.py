@@ -20,11 +20,25 @@ only through the function pointers in its context:
         its tasks, and its first SCRATCH_HEADER bytes are zero before the first.
     pointer reserve(context, arena, size, keep)
         The arena's memory, grown to `size` bytes if it was smaller, or null. Growing keeps its first `keep` bytes.
+
+Both live in the support code, which is the same for all models and exports what a caller needs around a run:
+
+    pointer create_pool()
+    pointer create_context(pool, threads, workers, arenas)
+        Or null. A launch takes up to `threads - 1` helpers from the pool's first `workers`, so with more workers than
+        that, concurrent runs each find their own.
+    int32 destroy_context(context)
+    int64 time(run, context, weights, inputs, outputs, number)
+        The nanoseconds that `number` runs take together, or the negated status of the first that fails.
 """
 
 from enum import IntEnum
 
 RUN, SIZES = "tensmith_run", "tensmith_sizes"
+CREATE_POOL, CREATE_CONTEXT = "tensmith_create_pool", "tensmith_create_context"
+DESTROY_CONTEXT, TIME = "tensmith_destroy_context", "tensmith_time"
+MOST_THREADS = 1024
+HUGE_PAGE = 2 << 20  # blocks of half this size or more ask for huge pages, which spare the TLB
 ALIGNMENT = 64  # of the weights, of each arena and of each thread's scratch
 SCRATCH_HEADER = 64
 UNKNOWN_SIZE = -1

@@ -1,0 +1,125 @@
+"""The code that all models share: contexts and their arenas, the thread pool and the timing loop (see runtime.abi)."""
+
+from enum import IntEnum
+
+from tensmith.codegen import pool, system
+from tensmith.codegen.emit import to_llvm
+from tensmith.codegen.objects import compile_modules
+from tensmith.codegen.system import as_pointer, as_word, now_ns, words_at
+from tensmith.dtypes import int64, pointer
+from tensmith.loops import ir
+from tensmith.loops.builder import Pointer, Register, call, index_from, loop, otherwise, return_, trace, when
+from tensmith.loops.expr import Expr, address_of, cast, clip, equal, maximum, minimum, select
+from tensmith.runtime import abi
+from tensmith.runtime.abi import HUGE_PAGE, Context
+from tensmith.sym import Dim
+from tensmith.target import Target, get_target
+
+_RESERVE = "tensmith_reserve"
+_PAGE = 4096
+
+
+class _Field(IntEnum):
+    """The allocator's words in a context. Its table of arenas follows the pool's part."""
+
+    TABLE = pool.FIRST_FREE_FIELD
+    ARENAS = TABLE + 1
+    SIZE = TABLE + 2  # of the context itself
+
+
+class _Arena(IntEnum):
+    ADDRESS = 0
+    CAPACITY = 1
+
+
+def support_object(target: Target) -> bytes:
+    """An artifact's `support`. It uses only the architecture's baseline, so that all models share one pool."""
+    baseline = get_target("x86-64" if system.is_x86(target) else "aarch64", cores=1)
+    return compile_modules([to_llvm(support_functions(baseline), baseline)], baseline)[0]
+
+
+def support_functions(target: Target) -> list[ir.Function]:
+    create = {"pool": pointer, "threads": int64, "workers": int64, "arenas": int64}
+    reserve = {"context": pointer, "arena": int64, "size": int64, "keep": int64}
+    time = {**dict.fromkeys(["run", "context", "weights", "inputs", "outputs"], pointer), "number": int64}
+    return [
+        *pool.pool_functions(target),
+        trace(abi.CREATE_CONTEXT, create, _create_context, pointer),
+        trace(abi.DESTROY_CONTEXT, {"context": pointer}, _destroy_context),
+        trace(_RESERVE, reserve, _reserve, pointer),
+        trace(abi.TIME, time, _time, int64),
+    ]
+
+
+def _create_context(thread_pool: Expr, wanted: Expr, workers: Expr, arenas: Expr) -> None:
+    threads = index_from(clip(wanted, 1, abi.MOST_THREADS), 1, abi.MOST_THREADS)
+    size = (arenas * len(_Arena) + pool.context_words(threads)) * int64.size
+    context = words_at(address := system.map_pages(size))
+    with when(~equal(address, 0)):
+        pool.join_pool(context, thread_pool, threads, maximum(workers, threads - 1))
+        context[Context.RESERVE] = as_word(address_of(_RESERVE))
+        context[_Field.TABLE] = as_word((context + pool.context_words(threads)).address)
+        context[_Field.ARENAS] = arenas
+        context[_Field.SIZE] = size
+    return_(context.address)
+
+
+def _arena(context: Pointer, number: Dim) -> Pointer:
+    return words_at(context[_Field.TABLE]) + number * len(_Arena)
+
+
+def _destroy_context(address: Expr) -> None:
+    context = words_at(address)
+    with loop(index_from(context[_Field.ARENAS], 0, 2**31)) as number:
+        arena = _arena(context, number)
+        system.unmap_pages(arena[_Arena.ADDRESS], arena[_Arena.CAPACITY])
+    system.unmap_pages(address, context[_Field.SIZE])
+
+
+def _reserve(context: Expr, number: Expr, size: Expr, keep: Expr) -> None:
+    arena = _arena(words_at(context), index_from(number, 0, 2**31))
+    old, capacity = arena[_Arena.ADDRESS], arena[_Arena.CAPACITY]
+    with when((size >= 0) & (size <= capacity) & (capacity > 0)):
+        return_(as_pointer(old))
+    # The kernel promises more memory than it has, and kills the process that takes it at its word.
+    limit = system.physical_memory()
+    with when((size < 0) | (size > limit)):
+        return_(as_pointer(0))
+    # An arena whose contents are kept is being appended to, so it doubles.
+    new, new_capacity = _allocate(maximum(size, select(keep > 0, minimum(2 * capacity, limit), 1)))
+    with when(~equal(new, 0)):
+        with when((keep > 0) & (capacity > 0)):
+            call("memcpy", as_pointer(new), as_pointer(old), minimum(keep, capacity), result=pointer)
+        system.unmap_pages(old, capacity)
+        arena[_Arena.ADDRESS], arena[_Arena.CAPACITY] = new, new_capacity
+    return_(as_pointer(new))
+
+
+def _round_up(x: Expr, power_of_two: int) -> Expr:
+    return (x + (power_of_two - 1)) & -power_of_two
+
+
+def _allocate(size: Expr) -> tuple[Expr, Expr]:
+    """(address or 0, capacity)"""
+    is_small = size < HUGE_PAGE // 2
+    capacity = select(is_small, _round_up(size, _PAGE), _round_up(size, HUGE_PAGE))
+    address = Register(0)
+    with when(is_small):
+        address.set(system.map_pages(capacity))
+    with otherwise():
+        start = system.map_pages(capacity + HUGE_PAGE)
+        with when(~equal(start, 0)):
+            address.set(aligned := _round_up(start, HUGE_PAGE))
+            system.unmap_pages(start, aligned - start)
+            system.unmap_pages(aligned + capacity, start + HUGE_PAGE - aligned)
+            system.prefer_huge_pages(aligned, capacity)
+    return address.get(), capacity
+
+
+def _time(run: Expr, context: Expr, weights: Expr, inputs: Expr, outputs: Expr, number: Expr) -> None:
+    start = now_ns()
+    with loop(index_from(number)):
+        status = call(run, context, weights, inputs, outputs)
+        with when(~equal(status, 0)):
+            return_(-cast(status, int64))
+    return_(now_ns() - start)

@@ -1,0 +1,234 @@
+"""An artifact loaded into this process, ready to be called and timed."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensmith.dtypes import Array
+from tensmith.errors import InputError, RunError, TargetError, TensmithError
+from tensmith.runtime import abi, checks
+from tensmith.runtime.abi import Fault
+from tensmith.runtime.artifact import Artifact, TensorSpec
+from tensmith.runtime.checks import Out, Shape
+from tensmith.runtime.context import Context, load_support
+from tensmith.runtime.link import link
+from tensmith.runtime.memory import address_of, page_aligned
+from tensmith.target import available_cores
+
+Feeds = Mapping[str, Any]
+Words = ctypes.Array[c_int64]
+
+_MOST_SIGNATURES = 256
+_MEANINGS = {
+    Fault.BAD_SHAPE: "the shapes do not fit",
+    Fault.BAD_INDEX: "an index is out of range",
+    Fault.ZERO_DIVISOR: "an integer was divided by zero",
+    Fault.NO_MEMORY: "there is not enough memory",
+    Fault.BAD_VALUE: "a value is not allowed",
+}
+
+
+class _Signature(NamedTuple):
+    """What follows from one set of input shapes. An output whose shape depends on the data has None."""
+
+    inputs: Words
+    outputs: Words
+    shapes: list[Shape | None]
+
+
+class _Call(NamedTuple):
+    inputs: Words
+    outputs: Words
+    arrays: list[Array]  # kept alive while the words point at them
+    results: list[Any]
+
+
+def check_threads(threads: int | None) -> int:
+    """The thread count that `threads=` asks for."""
+    if threads is None:
+        return min(available_cores(), abi.MOST_THREADS)
+    if not isinstance(threads, Integral) or not 1 <= threads <= abi.MOST_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {abi.MOST_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+class Executable:
+    """Any number of threads may call it at once: each call borrows a context, and runs with the GIL released."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self.threads = check_threads(threads)
+        if missing := artifact.target.missing_here():
+            raise TargetError(
+                f"this machine cannot run code for {artifact.target.cpu}: it lacks {', '.join(missing)}. "
+                "Compile for the target 'host' to run the model here."
+            )
+        self.artifact = replace(artifact, weights=page_aligned(artifact.weights))
+        self._weights = c_void_p(address_of(self.artifact.weights))
+        self._support = load_support(artifact.support)
+        self._library = link(artifact.objects, [abi.RUN, abi.SIZES])
+        self._run = CFUNCTYPE(c_int32, *[c_void_p] * 4)(self._library[abi.RUN])
+        self._sizes = CFUNCTYPE(c_int32, c_void_p, c_void_p)(self._library[abi.SIZES])
+        self._inputs, self._outputs = _describe(artifact.inputs), _describe(artifact.outputs)
+        self._signatures: dict[tuple[Shape, ...], _Signature] = {}
+        self._idle: list[Context] = []
+
+    def run(self, feeds: Feeds, out: Out | None = None) -> list[Array]:
+        """The outputs in order, as new arrays or in those of `out`."""
+        if out is not None:
+            return self._run_into(feeds, out)
+        return self._finish(*self._prepare(feeds))
+
+    def time(self, feeds: Feeds, number: int = 1, repeat: int = 1) -> list[float]:
+        """Seconds a run, averaged over `number` runs in a native loop, `repeat` times. Nothing is warmed up."""
+        call = _Call(*self._prepare(feeds))
+        with self._borrowed() as context:
+            return [self._time(context, call, number) for _ in range(repeat)]
+
+    def kernel_times(self, feeds: Feeds, number: int = 1, repeat: int = 1) -> Array:
+        """Like `time`, but seconds in each of the artifact's kernels: an array of shape (repeat, kernels)."""
+        call = _Call(*self._prepare(feeds))
+        clocks = np.zeros((repeat, len(self.artifact.kernels)), np.int64)
+        with self._borrowed() as context:
+            try:
+                for row in clocks:
+                    context.fields[abi.Context.CLOCKS] = address_of(row)
+                    self._time(context, call, number)
+            finally:
+                context.fields[abi.Context.CLOCKS] = 0
+        return clocks * (1e-9 / number)
+
+    def _prepare(self, feeds: Feeds, into: Sequence[Array | None] = ()) -> tuple[Words, Words, list[Array], list[Any]]:
+        """The fields of a _Call. Every line here counts in the time of a tiny model."""
+        if type(feeds) is not dict or len(feeds) != len(self._inputs):
+            checks.check_names(self.artifact.inputs, feeds)
+        arrays, shapes = [], []
+        for spec, dtype, _ in self._inputs:
+            x = feeds.get(spec.name)
+            if type(x) is not np.ndarray or x.dtype != dtype or not ((flags := x.flags).c_contiguous and flags.aligned):
+                checks.check_names(self.artifact.inputs, feeds)
+                x = checks.as_input(spec, x)
+            arrays.append(x)
+            shapes.append(x.shape)
+        inputs, outputs, output_shapes = self._signatures.get(key := tuple(shapes)) or self._sign(key)
+        inputs, outputs = type(inputs).from_buffer_copy(inputs), type(outputs).from_buffer_copy(outputs)
+        for number, (_, _, word) in enumerate(self._inputs):
+            inputs[word] = address_of(arrays[number])
+        results: list[Any] = []
+        for number, (spec, dtype, word) in enumerate(self._outputs):
+            y = None
+            if (shape := output_shapes[number]) is not None:
+                y = _output_in(into[number], spec, shape) if into else _new_output(spec, shape, dtype)
+                outputs[word] = address_of(y)
+            results.append(y)
+        return inputs, outputs, arrays, results
+
+    def _finish(self, inputs: Words, outputs: Words, arrays: list[Array], results: list[Any]) -> list[Array]:
+        context = self._borrow()
+        try:
+            if status := self._run(context.address, self._weights, inputs, outputs):
+                raise self._error(status)
+            for number, y in enumerate(results):
+                if y is None:
+                    results[number] = _copy_from_context(outputs, *self._outputs[number])
+        finally:
+            self._idle.append(context)
+        return results
+
+    def _run_into(self, feeds: Feeds, out: Out) -> list[Array]:
+        checks.check_names(self.artifact.inputs, feeds)
+        destinations = checks.as_destinations(self.artifact, out, feeds)
+        results = self._finish(*self._prepare(feeds, destinations))
+        for number, (spec, destination) in enumerate(zip(self.artifact.outputs, destinations, strict=True)):
+            if destination is not None and destination is not results[number]:
+                checks.check_destination_shape(spec, destination, results[number].shape)
+                destination[...] = results[number]
+                results[number] = destination
+        return results
+
+    def _sign(self, shapes: tuple[Shape, ...]) -> _Signature:
+        checks.check_shapes(self.artifact.inputs, shapes)
+        inputs = _words(shapes)
+        outputs = _words([(0,) * len(spec.shape) for spec in self.artifact.outputs])
+        if status := self._sizes(inputs, outputs):
+            raise self._error(status)
+        found = [_shape_in(outputs, spec, word) for spec, _, word in self._outputs]
+        signature = _Signature(inputs, outputs, [None if abi.UNKNOWN_SIZE in shape else shape for shape in found])
+        if len(self._signatures) >= _MOST_SIGNATURES:
+            self._signatures.clear()
+        self._signatures[shapes] = signature
+        return signature
+
+    def _time(self, context: Context, call: _Call, number: int) -> float:
+        if number < 1:
+            raise InputError(f"the number of runs must be at least 1, not {number}")
+        elapsed: int = self._support.time(self._run, context.address, self._weights, call.inputs, call.outputs, number)
+        if elapsed < 0:
+            raise self._error(-elapsed)
+        return elapsed * 1e-9 / number
+
+    def _borrow(self) -> Context:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Context(self._support, self.threads, self.artifact.arenas)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[Context]:
+        context = self._borrow()
+        try:
+            yield context
+        finally:
+            self._idle.append(context)
+
+    def _error(self, status: int) -> TensmithError:
+        site, fault = divmod(status, 1 << abi.SITE_SHIFT)
+        kind = InputError if fault == Fault.BAD_SHAPE else RunError
+        return kind(f"{_MEANINGS[Fault(fault)]}: {self.artifact.sites[site]}")
+
+
+def _describe(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, np.dtype[Any], int]]:
+    """Each tensor with its NumPy type and the number of the word that holds its address."""
+    described, word = [], 0
+    for spec in specs:
+        described.append((spec, spec.dtype.numpy, word))
+        word += 1 + len(spec.shape)
+    return described
+
+
+def _words(shapes: Sequence[Shape]) -> Words:
+    values = [word for shape in shapes for word in (0, *shape)]
+    return (c_int64 * len(values))(*values)
+
+
+def _shape_in(words: Words, spec: TensorSpec, word: int) -> Shape:
+    return tuple(words[word + 1 : word + 1 + len(spec.shape)])
+
+
+def _new_output(spec: TensorSpec, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise RunError(f"there is not enough memory for output {spec.name!r} of shape {shape}") from None
+
+
+def _output_in(destination: Array | None, spec: TensorSpec, shape: Shape) -> Array:
+    """The caller's array if generated code can write to it as it is."""
+    if destination is not None:
+        checks.check_destination_shape(spec, destination, shape)
+        if destination.flags.carray:
+            return destination
+    return _new_output(spec, shape, spec.dtype.numpy)
+
+
+def _copy_from_context(outputs: Words, spec: TensorSpec, dtype: np.dtype[Any], word: int) -> Array:
+    y = _new_output(spec, _shape_in(outputs, spec, word), dtype)
+    ctypes.memmove(address_of(y), outputs[word], y.nbytes)
+    return y

@@ -1,0 +1,39 @@
+"""Arrays as generated code sees them."""
+
+import mmap
+from contextlib import suppress
+from ctypes import c_int64
+
+import numpy as np
+
+from tensmith.dtypes import Array
+from tensmith.runtime.abi import HUGE_PAGE
+
+_word_at = c_int64.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` in a tenth of the time. NumPy's C interface fixes the pointer as an array's first field."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def allocate_weights(size: int) -> Array:
+    """Zeroed bytes that an Executable uses in place: aligned to a page, and in huge pages if they are many."""
+    is_small = size < HUGE_PAGE // 2
+    memory = mmap.mmap(-1, max(size, 1) if is_small else size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    block = np.frombuffer(memory, np.uint8)
+    if is_small:
+        return block[:size]
+    with suppress(OSError):  # the kernel was built without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -address_of(block) % HUGE_PAGE
+    return block[start : start + size]
+
+
+def page_aligned(weights: Array) -> Array:
+    if address_of(weights) % mmap.PAGESIZE == 0:
+        return weights
+    copy = allocate_weights(weights.size)
+    copy[:] = weights
+    return copy

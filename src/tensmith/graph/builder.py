@@ -1,0 +1,162 @@
+"""Builds graphs. It checks types, folds constants, merges equal nodes and drops dead ones as it goes.
+
+with GraphBuilder() as builder:
+    x = builder.input("x", ("batch", 64))
+    graph = builder.finish({"y": ops.relu(ops.matmul(x, constant(weights)))})
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tensmith import sym
+from tensmith.dtypes import DType, as_dtype, float32, int64
+from tensmith.errors import ModelError
+from tensmith.graph.fold import fold_constant, fold_sizes
+from tensmith.graph.ir import Graph, Node, Value
+from tensmith.graph.op import Kind, Op, Sizes, TensorType
+from tensmith.loops.expr import truth
+from tensmith.sym import Dim, Symbol
+
+_current: ContextVar[GraphBuilder] = ContextVar("graph_builder")
+_node_name: ContextVar[str] = ContextVar("node_name", default="")
+_COMPARED_BYTES = 256  # constants up to this size are merged by their contents
+
+
+class GraphBuilder:
+    """While it is entered, `apply` and every function in `ops` add to its graph."""
+
+    def __init__(self, parent: GraphBuilder | None = None) -> None:
+        self._inputs: list[Value] = []
+        self._nodes: dict[Hashable, Node] = {}
+        self._own: set[Value] = set()
+        self._parent = parent
+        self._size_numbers: Iterator[int] = parent._size_numbers if parent else itertools.count()
+        self.captured: dict[Value, Value] = {}
+
+    def __enter__(self) -> GraphBuilder:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    def input(self, name: str, shape: Sequence[Dim | str], dtype: DType | npt.DTypeLike = float32) -> Value:
+        """A string in `shape` names an open dimension."""
+        dims = tuple(sym.symbol(dim) if isinstance(dim, str) else dim for dim in shape)
+        value = Value(TensorType(as_dtype(dtype), dims), name=name)
+        self._inputs.append(value)
+        self._own.add(value)
+        return value
+
+    def finish(
+        self, outputs: Mapping[str, Value] | Sequence[Value], metadata: Mapping[str, Any] | None = None
+    ) -> Graph:
+        names, values = (list(outputs), outputs.values()) if isinstance(outputs, Mapping) else ([], outputs)
+        results = [self._capture(value) for value in values]
+        return Graph(self._inputs, _live_nodes(list(self._nodes.values()), results), results, names, metadata)
+
+    def _add(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
+        inputs = [self._capture(value) for value in inputs]
+        key = (op, *map(_identity, inputs)) if op.pure else object()
+        if key not in self._nodes:
+            self._nodes[key] = Node(op, inputs, types, _node_name.get())
+            self._own.update(self._nodes[key].outputs)
+        return self._nodes[key].outputs
+
+    def _capture(self, value: Value) -> Value:
+        """A value of an enclosing graph becomes one more input of this one."""
+        if value.data is not None or value in self._own:
+            return value
+        if isinstance(value.op, Sizes):
+            return self._add(value.op, [], [value.type])[0]
+        if self._parent is None:
+            raise ModelError(f"{value} belongs to another graph")
+        if value not in self.captured:
+            self.captured[value] = self.input("", value.shape, value.dtype)
+        return self.captured[value]
+
+
+def _identity(value: Value) -> Hashable:
+    small = value.data is not None and value.data.nbytes <= _COMPARED_BYTES
+    return (value.type, value.data.tobytes()) if small and value.data is not None else value
+
+
+def _live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
+    values, symbols, live = set(outputs), set(sym.free(*(n for value in outputs for n in value.shape))), []
+    for node in reversed(nodes):
+        if not values.isdisjoint(node.outputs) or not symbols.isdisjoint(node.op.binds):
+            live.append(node)
+            values.update(node.inputs)
+            symbols.update(node.symbols)
+    return live[::-1]
+
+
+@contextmanager
+def named(name: str) -> Iterator[None]:
+    """Nodes made inside carry this name."""
+    token = _node_name.set(name)
+    try:
+        yield
+    finally:
+        _node_name.reset(token)
+
+
+def constant(data: npt.ArrayLike, dtype: DType | None = None) -> Value:
+    """The graph keeps the array itself, not a copy."""
+    array = np.asarray(data, dtype and dtype.numpy)
+    return Value(TensorType(as_dtype(array.dtype), array.shape), data=array)
+
+
+def sizes(values: Sequence[Dim], shape: Sequence[int] | None = None, dtype: DType = int64) -> Value:
+    """A tensor that holds these sizes: a vector, unless `shape` says otherwise."""
+    shape = (len(values),) if shape is None else tuple(shape)
+    if all(isinstance(value, int) for value in values):
+        return constant(np.array(values, np.int64).astype(dtype.numpy).reshape(shape))
+    type = TensorType(dtype, shape)
+    return _current.get()._add(Sizes(tuple(values), type), [], [type])[0]
+
+
+def new_size(first: Dim = 0, last: Dim = sym.LARGEST) -> Symbol:
+    """A symbol for an operator to bind at run time."""
+    return sym.symbol(f"n{next(_current.get()._size_numbers)}", first, last, object())
+
+
+def apply(op: Op, *inputs: Value) -> Value:
+    (output,) = apply_many(op, *inputs)
+    return output
+
+
+def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
+    input_types = [value.type for value in inputs]
+    inferred = op.infer(*input_types)
+    types = inferred if isinstance(inferred, tuple) else (inferred,)
+    for requirement in op.requires(*input_types):
+        if truth(requirement.condition) is False:
+            raise ModelError(requirement.problem)
+    simpler = op.simplify(*inputs) or (_fold(op, inputs, types[0]) if op.kind != Kind.OPAQUE and op.pure else None)
+    return (simpler,) if simpler else _current.get()._add(op, inputs, types)
+
+
+def _fold(op: Op, inputs: Sequence[Value], output: TensorType) -> Value | None:
+    if output.size == 0 and all(isinstance(n, int) for n in output.shape):
+        return constant(np.empty(output.shape, output.dtype.numpy))  # type: ignore[arg-type]
+    if (array := fold_constant(op, inputs, output)) is not None:
+        return constant(array)
+    if (values := fold_sizes(op, inputs, output)) is not None:
+        return sizes(values, output.shape, output.dtype)  # type: ignore[arg-type]
+    return None
+
+
+def subgraph(params: Sequence[TensorType], body: Callable[..., Sequence[Value]]) -> tuple[Graph, list[Value]]:
+    """The graph that `body` builds, and the outer values that it uses. Those follow `params` among its inputs."""
+    with GraphBuilder(_current.get()) as builder:
+        graph = builder.finish(body(*(builder.input("", type.shape, type.dtype) for type in params)))
+    return graph, list(builder.captured)

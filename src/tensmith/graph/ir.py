@@ -1,0 +1,112 @@
+"""Values, nodes and graphs. Nothing changes one after it is built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tensmith.dtypes import Array, DType
+from tensmith.graph.op import Op, TensorType, nested_attributes, symbols_of
+from tensmith.sym import Shape, Symbol
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """A node's output, a constant (it has `data`) or a graph's input (it has neither)."""
+
+    type: TensorType
+    node: Node | None = None
+    data: Array | None = None
+    name: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else self.name or 'constant'} {self.type}>"
+
+
+class Node:
+    """`name` is that of the model's node which this one came from, for messages."""
+
+    def __init__(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType], name: str) -> None:
+        self.op, self.inputs, self.name = op, tuple(inputs), name
+        self.outputs = tuple(Value(type, self) for type in types)
+
+    @property
+    def output(self) -> Value:
+        (output,) = self.outputs
+        return output
+
+    @cached_property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return tuple(item for item in nested_attributes(self.op) if isinstance(item, Graph))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """Every size that the node mentions, in its subgraphs too."""
+        own = symbols_of((self.op, *(value.shape for value in self.inputs + self.outputs)))
+        return own.union(*(node.symbols for graph in self.subgraphs for node in graph.nodes))
+
+    def __repr__(self) -> str:
+        return f"{self.op.name} {self.name!r}" if self.name else self.op.name
+
+
+class Graph:
+    """Nodes in an order that can run. A node's position in `nodes` is its id in a Plan."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        output_names: Sequence[str] = (),
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.inputs, self.nodes, self.outputs = tuple(inputs), tuple(nodes), tuple(outputs)
+        self.output_names = tuple(output_names or (f"output{i}" for i in range(len(outputs))))
+        self.metadata = dict(metadata or {})
+
+    @cached_property
+    def ids(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, once each. The graph's own use of its outputs is not among them."""
+        users: dict[Value, list[Node]] = {value: [] for node in self.nodes for value in node.outputs}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users.setdefault(value, []).append(node)
+        return users
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of subgraphs too."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs:
+                yield from graph.walk()
+
+    def __str__(self) -> str:
+        from tensmith.graph.printer import format_graph
+
+        return format_graph(self)

@@ -1,0 +1,130 @@
+"""What an operator has to say about itself."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum, auto
+from functools import reduce
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tensmith import sym
+from tensmith.compute.tensor import Tensor, flatten
+from tensmith.dtypes import DType, int64
+from tensmith.loops.expr import Expr, Operand, as_expr, equal, select
+from tensmith.sym import Dim, Shape, Sym, Symbol
+
+if TYPE_CHECKING:
+    from tensmith.graph.ir import Value
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return sym.product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on sizes, and what to say if it fails. It is checked while compiling if it can be, else on a run."""
+
+    condition: Expr
+    problem: str
+
+
+class Kind(Enum):
+    """How an operator can fuse."""
+
+    VIEW = auto()  # only moves indices, so it is free to repeat in every consumer
+    ELEMENTWISE = auto()  # reads each input at the output's index, give or take broadcasting
+    GATHER = auto()  # reads a few elements for each one that it writes
+    REDUCTION = auto()  # has a loop in its index expression
+    HEAVY = auto()  # has an index expression to define it, and kernels of its own to run it
+    OPAQUE = auto()  # has no index expression
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator with its attributes. Subclasses are frozen dataclasses, so that equal operators compare equal."""
+
+    kind: ClassVar[Kind] = Kind.GATHER
+    pure: ClassVar[bool] = True  # if not, it is never folded or merged with an equal node
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The sizes that become known only when this operator has run."""
+        return ()
+
+    def infer(self, *inputs: Any) -> TensorType | tuple[TensorType, ...]:
+        """The outputs' types from the inputs'. Raises ModelError for inputs that can never fit."""
+        raise NotImplementedError
+
+    def requires(self, *inputs: Any) -> Iterable[Requirement]:
+        """What the inputs' types must satisfy for the kernel to stay within its buffers."""
+        return ()
+
+    def element(self, index: Shape, *inputs: Any) -> Operand:
+        """The output at `index`, from one Tensor for each input."""
+        raise NotImplementedError
+
+    def simplify(self, *inputs: Any) -> Value | None:
+        """A simpler value that is always the same, whoever else uses the inputs."""
+        return None
+
+    def flops(self, *inputs: Any) -> Dim:
+        """Multiplications and additions of the plain definition, from the inputs' types, where they dominate."""
+        return 0
+
+    def tensor(self, output: TensorType, *inputs: Tensor) -> Tensor:
+        return Tensor(output.shape, output.dtype, lambda index: self.element(index, *inputs))
+
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
+
+
+def nested_attributes(x: object) -> Iterator[object]:
+    """Everything held in an operator's fields, however deep in tuples and dataclasses."""
+    if isinstance(x, tuple):
+        for item in x:
+            yield from nested_attributes(item)
+    elif is_dataclass(x):
+        for field in fields(x):
+            yield from nested_attributes(getattr(x, field.name))
+    else:
+        yield x
+
+
+def symbols_of(x: object) -> frozenset[Symbol]:
+    return sym.free(*(item for item in nested_attributes(x) if isinstance(item, Sym)))
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small integer or boolean tensor whose elements follow from sizes alone, as a shape does."""
+
+    kind = Kind.VIEW
+    values: tuple[Dim, ...]
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+    def element(self, index: Shape) -> Expr:
+        position, values = flatten(index, self.type.shape), [as_expr(value, int64) for value in self.values]
+        return reduce(lambda rest, i: select(equal(position, i), values[i], rest), range(1, len(values)), values[0])

@@ -1,0 +1,50 @@
+"""Rebuilds a graph, giving rules the chance to replace each node."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+
+from tensmith.graph.builder import GraphBuilder, apply_many, named
+from tensmith.graph.ir import Graph, Value
+from tensmith.graph.op import Op
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node about to be built: its operator, and its inputs as they are in the new graph."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    uses: Counter[Value]
+
+    def sole_user_of(self, value: Value) -> bool:
+        """Whether `value` has one reader, so that computing something else in its place duplicates no work."""
+        return self.uses[value] <= 1
+
+
+Rule = Callable[[Site], Value | None]
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> tuple[Graph, bool]:
+    """The new graph, subgraphs included, and whether any rule applied."""
+    changed, uses, outputs = False, Counter[Value](), Counter(graph.outputs)
+    with GraphBuilder() as builder:
+        new = {value: builder.input(value.name, value.shape, value.dtype) for value in graph.inputs}
+        for node in graph.nodes:
+            op = node.op
+            for field in fields(op) if node.subgraphs else ():
+                if isinstance(inner := getattr(op, field.name), Graph):
+                    inner, inner_changed = rewrite(inner, rules)
+                    op, changed = replace(op, **{field.name: inner}), changed or inner_changed
+            site = Site(op, tuple(new.get(value, value) for value in node.inputs), uses)
+            with named(node.name):
+                replacement = next(filter(None, (rule(site) for rule in rules)), None)
+                results = (replacement,) if replacement else apply_many(op, *site.inputs)
+            changed = changed or replacement is not None
+            for old, result in zip(node.outputs, results, strict=True):
+                new[old] = result
+                uses[result] += len(graph.users[old]) + outputs[old]
+        named_outputs = {name: new.get(v, v) for name, v in zip(graph.output_names, graph.outputs, strict=True)}
+        return builder.finish(named_outputs, graph.metadata), changed

@@ -1,0 +1,130 @@
+"""Operators that work on each element alone, and the decorator that makes one from a scalar function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensmith.compute.tensor import Tensor
+from tensmith.dtypes import DType, float32, int64
+from tensmith.errors import ModelError
+from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant, sizes
+from tensmith.loops.expr import Expr, Var
+from tensmith.ops.broadcast import broadcast_index, broadcast_requirements, broadcast_shapes
+from tensmith.sym import Shape, Sym
+
+Like = Value | Sym | float
+
+
+class Function:
+    """A scalar function lifted to tensors. Operands broadcast, and keyword arguments are its attributes."""
+
+    def __init__(self, scalar: Callable[..., Expr]) -> None:
+        self.scalar, self.name = scalar, scalar.__name__.strip("_")
+        self.__doc__ = scalar.__doc__
+
+    def __call__(self, *operands: Like, **attributes: Hashable) -> Value:
+        """A number or size takes the type of the last operand that is a tensor."""
+        dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), None)
+        op = Elementwise(self, tuple(sorted(attributes.items())))
+        return apply(op, *(as_value(x, dtype) for x in operands))
+
+    def made(self, value: Value) -> bool:
+        return isinstance(value.op, Elementwise) and value.op.function is self
+
+    def __reduce__(self) -> str:
+        return self.scalar.__qualname__
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def elementwise(scalar: Callable[..., Expr]) -> Function:
+    """The type rule, kernel, epilogue form and constant folding all follow from the scalar function."""
+    function = Function(scalar)
+    function.__module__ = scalar.__module__
+    return function
+
+
+def as_value(x: Like, dtype: DType | None = None) -> Value:
+    if isinstance(x, Value):
+        return x
+    if isinstance(x, Sym):
+        return sizes([x], (), dtype or int64)
+    return constant(x, dtype or (float32 if isinstance(x, float) else None))
+
+
+def scalar_of(value: Value) -> Any:
+    """The number that a one-element constant holds, or None."""
+    return value.data.item() if value.data is not None and value.data.size == 1 else None
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    kind = Kind.ELEMENTWISE
+    function: Function
+    settings: tuple[tuple[str, Hashable], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    def attributes(self) -> dict[str, Any]:
+        return dict(self.settings)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        dtype = _result_type(self, tuple(x.dtype for x in inputs))
+        return TensorType(dtype, broadcast_shapes(*(x.shape for x in inputs)))
+
+    def requires(self, *inputs: TensorType) -> Iterator[Requirement]:
+        shape = broadcast_shapes(*(x.shape for x in inputs))
+        for x in inputs:
+            yield from broadcast_requirements(x.shape, shape)
+
+    def element(self, index: Shape, *inputs: Tensor) -> Expr:
+        shape = broadcast_shapes(*(x.shape for x in inputs))
+        return self.function.scalar(*(x[broadcast_index(index, x.shape, shape)] for x in inputs), **self.attributes())
+
+
+@lru_cache(1 << 10)
+def _result_type(op: Elementwise, dtypes: tuple[DType, ...]) -> DType:
+    try:
+        result = op.function.scalar(*(Var(dtype.arithmetic, 1, "x") for dtype in dtypes), **op.attributes()).dtype
+    except TypeError as error:
+        raise ModelError(f"{op.name} cannot take {', '.join(map(str, dtypes))}: {error}") from None
+    # Arithmetic on 16-bit floats is done in float32, and its result is stored as they were.
+    return next((dtype for dtype in dtypes if dtype.arithmetic == result), result)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    kind = Kind.ELEMENTWISE
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape)
+
+    def element(self, index: Shape, x: Tensor) -> Expr:
+        return x[index]  # every tensor converts its elements to its own type
+
+    def simplify(self, x: Value) -> Value | None:
+        if isinstance(x.op, Cast) and _holds_every(x.dtype, x.inputs[0].dtype):
+            return cast(x.inputs[0], self.dtype)
+        return x if x.dtype == self.dtype else None
+
+
+def _holds_every(wide: DType, narrow: DType) -> bool:
+    return bool(np.can_cast(narrow.numpy, wide.numpy)) and (wide.size > narrow.size or narrow.kind == "bool")
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return apply(Cast(dtype), x)
+
+
+def widen(x: Value) -> Value:
+    """`x` in its arithmetic type, for a decomposition whose steps must not each be rounded to 16 bits."""
+    return cast(x, x.dtype.arithmetic)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tensmith.dtypes import Array, DType
+from tensmith.sym import Dim
 from tensmith.target import Target
 
 
@@ -23,6 +24,7 @@ class KernelInfo:
     nodes: tuple[str, ...]
     config: str
     source: str  # where the config came from
+    flops: Dim = 0  # of the plain algorithm, two for a multiply-add; its symbols are the inputs' open dimensions
 
 
 @dataclass(frozen=True, eq=False)

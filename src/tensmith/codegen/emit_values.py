@@ -36,17 +36,8 @@ _INTRINSICS = {
 }
 
 
-def numbers(x: Expr) -> tuple[float, ...] | None:
-    """What the lanes of `x` hold, if that is plain while compiling."""
-    if isinstance(x, Apply) and x.op == "splat":
-        x = x.args[0]
-    if not isinstance(x, Const):
-        return None
-    return x.value if isinstance(x.value, tuple) else (x.value,)
-
-
 def always(x: Expr, holds: Callable[[float], bool]) -> bool:
-    return (values := numbers(x)) is not None and all(map(holds, values))
+    return (values := E.numbers(x)) is not None and all(map(holds, values))
 
 
 class Values:
@@ -120,7 +111,7 @@ class Values:
         """x86 has one instruction for `a if a > b else b`, which keeps a NaN only in `b`."""
         if self.target.has_nan_max:
             return self._overloaded(f"{x.op}imum", x)
-        a, b = x.args if numbers(x.args[0]) else reversed(x.args)
+        a, b = x.args if E.numbers(x.args[0]) else reversed(x.args)
         result = E.select(a > b if x.op == "max" else a < b, a, b)
         if not always(a, lambda number: not math.isnan(number)):
             result = E.select(E.is_nan(a), a, result)

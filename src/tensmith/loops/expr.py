@@ -164,6 +164,15 @@ def truth(x: Expr) -> bool | None:
     return bool(x.value) if isinstance(x, Const) and not isinstance(x.value, tuple) else None
 
 
+def numbers(x: Expr) -> tuple[float, ...] | None:
+    """What the lanes of `x` hold, if that is plain while compiling."""
+    if isinstance(x, Apply) and x.op == "splat":
+        x = x.args[0]
+    if not isinstance(x, Const):
+        return None
+    return x.value if isinstance(x.value, tuple) else (x.value,)
+
+
 def _unify(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     dtype = next((x.dtype for x in operands if isinstance(x, Expr)), None)
     if dtype is None and any(isinstance(x, float) for x in operands):

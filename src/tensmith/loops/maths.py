@@ -1,19 +1,205 @@
-"""Elementary functions of float32 as branch-free arithmetic, which runs on whole vectors."""
+"""Elementary functions of float32 as branch-free arithmetic, which runs on whole vectors.
+
+Each table holds, lowest power first, the coefficients that make the largest relative error smallest on the range that
+its comment gives. Results are within 7 units in the last place for `erf` and within 3 for the others, with or without
+fused multiply-adds.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
-from tensmith.dtypes import float32, float64, int32, int64
-from tensmith.loops.expr import Expr, apply, bitcast, cast
+from tensmith.dtypes import float32, float64, int16, int32, int64
+from tensmith.loops import expr as E
+from tensmith.loops.expr import Expr, bitcast, cast, clip, equal, fma, select
 from tensmith.target import Target
+
+# exp(r) and (expm1(r) - r) / r**2, for |r| <= ln(2) / 2
+_EXP = (1.0, 0.9999997, 0.49999148, 0.1666765, 0.04189815, 0.008289475)
+_EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366258, 0.0013870646)
+# (log1p(f) - f) / f**2, for 1 + f from sqrt(1/2) to sqrt(2)
+_LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
+# erf(x) / x as a ratio in x**2, up to where erf rounds to 1
+_ERF_ABOVE = (1.1283792, 0.18588854, 0.052165933, 0.0035764624, 0.00028142743, 2.0948626e-06)
+_ERF_BELOW = (1.0, 0.49807316, 0.11225488, 0.014589183, 0.0011181986, 3.8375896e-05)
+_ERF_END = 3.92
+# (atan(t) - t) / t**3 in t**2, for t <= 1
+_ATAN = (-0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652, 0.0029203598)
+# In float64: sin(r) / r in r**2, for |r| <= pi / 2; log2((1 + s) / (1 - s)) / s in s**2, for |s| <= 0.172; and 2**r,
+# for |r| <= 1/2
+_SIN = (1.0, -0.1666666662615, 0.008333331108591, -0.0001984086820811, 2.752538432696e-06, -2.388890747224e-08)
+_LOG2 = (2.88539008179, 0.9617966733517, 0.5770835836075, 0.4116727862953, 0.3407289960342)
+_EXP2 = (
+    1.0, 0.6931471807045, 0.2402265106656, 0.0555041036599, 0.009618038131948, 0.001333393505702, 0.0001546675634858,
+    1.519615621345e-05,
+)  # fmt: skip
+
+# Adding one of these rounds a number to a whole one, and leaves that in the low bits of the sum.
+_SHIFTER, _WIDE_SHIFTER = 1.5 * 2.0**23, 1.5 * 2.0**52
+_BIAS, _FRACTION_BITS = 127, 23
+# A high part has so few bits that its product with a whole number is exact.
+_LN2 = math.log(2)
+_LN2_HIGH = math.floor(_LN2 * 2**15) / 2**15
+_PI_HIGH = math.floor(math.pi * 2**23) / 2**23
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64 drops from pi
+_EXP_OVERFLOWS = 89.0
 
 
 def expand(name: str, args: Sequence[Expr], target: Target) -> Expr:
-    return cast(apply(name, *(cast(arg, float64) for arg in args)), float32)
+    """One of FUNCTIONS, other than sqrt, in primitive operations."""
+    return _exp(args[0], target) if name == "exp" else _PORTABLE[name](*args)
 
 
 def with_sign(size: Expr, source: Expr) -> Expr:
-    """`size`, with its sign flipped where `source` is negative."""
+    """`size`, with its sign flipped where that of `source` is set."""
     integer = int32 if size.dtype == float32 else int64
     return bitcast(bitcast(size, integer) ^ bitcast(source, integer) & integer.lowest, size.dtype)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = E.as_expr(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _reduce(x: Expr, bias: int) -> tuple[Expr, Expr, Expr]:
+    """n and r such that x = n * ln(2) + r, and an integer whose low bits hold n + bias."""
+    shifted = fma(x, 1 / _LN2, _SHIFTER + bias)
+    n = shifted - (_SHIFTER + bias)
+    return n, fma(n, _LN2_HIGH - _LN2, fma(n, -_LN2_HIGH, x)), bitcast(shifted, int32)
+
+
+def _exp(x: Expr, target: Target) -> Expr:
+    n, r, bits = _reduce(clip(x, -110.0, _EXP_OVERFLOWS), 2 * _BIAS)  # exp(-110) rounds to 0
+    fraction = _polynomial(r, _EXP)
+    if target.scale and x.lanes == target.lanes(float32):
+        every_lane, usual_rounding = E.const(-1, int16), E.const(4, int32)
+        return E.intrinsic(target.scale, float32, x.lanes, fraction, n, fraction, every_lane, usual_rounding)
+    half = bits << _FRACTION_BITS - 1 & 0x7F800000  # 2**n can be out of range, but two factors of it are not
+    return fraction * bitcast(half, float32) * bitcast((bits << _FRACTION_BITS) - half, float32)
+
+
+def _expm1(x: Expr) -> Expr:
+    _, r, bits = _reduce(clip(x, -20.0, _EXP_OVERFLOWS), _BIAS - 1)
+    half = bitcast(bits << _FRACTION_BITS, float32)  # of 2**n, which can itself overflow
+    result = fma(half, fma(r * r, _polynomial(r, _EXPM1), r), half - 0.5) * 2
+    return select(abs(x) < 2.0**-25, x, result)
+
+
+def _tanh(x: Expr) -> Expr:
+    """e / (e + 2) with e = expm1(2x), which reaches exactly 1 and -1 and never passes them."""
+    x = clip(x, -10.0, 10.0)
+    shifted = fma(x, 2 / _LN2, _SHIFTER + _BIAS)
+    r = fma(shifted - (_SHIFTER + _BIAS), -_LN2 / 2, x)  # one step is enough: tanh is flat where it loses bits
+    power = bitcast(bitcast(shifted, int32) << _FRACTION_BITS, float32)
+    doubled = [2.0, *(coefficient * 2 ** (k + 2) for k, coefficient in enumerate(_EXPM1))]
+    e = fma(power * r, _polynomial(r, doubled), -(1 - power))  # the negation keeps the sign of a zero
+    return e / (e + 2)
+
+
+def _erf(x: Expr) -> Expr:
+    square = E.minimum(x * x, _ERF_END**2)  # past the end, the result grows with x until it is clipped
+    return clip(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), -1.0, 1.0)
+
+
+def _split(x: Expr) -> tuple[Expr, Expr]:
+    """m from sqrt(1/2) to sqrt(2) and a whole e, such that a positive, finite x is m * 2**e."""
+    subnormal = x < 2.0 ** (1 - _BIAS)
+    bits = bitcast(select(subnormal, x * 2.0**_FRACTION_BITS, x), int32)
+    exponent = bits - 0x3F3504F3 >> _FRACTION_BITS  # the bits of sqrt(1/2)
+    mantissa = bitcast(bits - (exponent << _FRACTION_BITS), float32)
+    return mantissa, cast(select(subnormal, exponent - _FRACTION_BITS, exponent), float32)
+
+
+def _or_edge_of_log(result: Expr, x: Expr) -> Expr:
+    """`result` where x is positive and finite, and the logarithm of x elsewhere."""
+    return select(x > 0, select(x < math.inf, result, x), select(equal(x, 0), -math.inf, math.nan))
+
+
+def _finite_log(x: Expr) -> Expr:
+    mantissa, exponent = _split(x)
+    f = mantissa - 1
+    return fma(exponent, _LN2, fma(f * f, _polynomial(f, _LOG), f))
+
+
+def _log(x: Expr) -> Expr:
+    return _or_edge_of_log(_finite_log(x), x)
+
+
+def _log1p(x: Expr) -> Expr:
+    rounded = 1 + x
+    lost = x - (rounded - 1)
+    return select(equal(x, 0), x, _or_edge_of_log(_finite_log(rounded) + lost / rounded, rounded))
+
+
+def _sine(x: Expr, half_turns: float) -> Expr:
+    """sin(x + half_turns * pi). It loses accuracy beyond 4e8, where floats lie many turns apart, but stays in range."""
+    wide = cast(x, float64)
+    shifted = fma(wide, 1 / math.pi, half_turns) + _WIDE_SHIFTER
+    n = shifted - _WIDE_SHIFTER - half_turns
+    r = clip(fma(n, -_PI_LOW, fma(n, -_PI_HIGH, wide)), -1.5708, 1.5708)
+    odd = bitcast(cast(bitcast(shifted, int64), int32) << 31, float32)
+    return with_sign(cast(r * _polynomial(r * r, _SIN), float32), odd)
+
+
+def _atan(x: Expr) -> Expr:
+    size = abs(x)
+    t = select(size > 1, 1 / size, size)
+    angle = fma(t * (t * t), _polynomial(t * t, _ATAN), t)
+    return with_sign(select(size > 1, math.pi / 2 - angle, angle), x)
+
+
+def _root(x: Expr) -> Expr:
+    """x**0.5, which differs from sqrt at -0 and at -inf."""
+    return select(equal(x, -math.inf), math.inf, abs(E.apply("sqrt", x)))
+
+
+_POWERS: dict[object, Callable[[Expr], Expr]] = {
+    -1: lambda x: 1 / x,
+    -0.5: lambda x: 1 / _root(x),
+    0.5: _root,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    if (numbers := E.numbers(y)) and len(numbers) == 1 and numbers[0] in _POWERS:
+        return _POWERS[numbers[0]](x)
+    size, whole = _positive_power(abs(x), y), _is_whole(y)
+    signed = select(whole & ~_is_whole(y * 0.5), with_sign(size, x), size)
+    undefined = (x < 0) & (x > -math.inf) & ~whole
+    one = equal(y, 0) | equal(x, 1) | equal(x, -1) & equal(abs(y), math.inf)
+    return select(one, 1.0, select(undefined, math.nan, signed))
+
+
+def _is_whole(x: Expr) -> Expr:
+    return equal(E.apply("trunc", x), x)
+
+
+def _positive_power(x: Expr, y: Expr) -> Expr:
+    """2**(y * log2(x)) in float64, so that a power that float32 can hold, such as 10**2, comes out exactly."""
+    mantissa, exponent = _split(x)
+    m = cast(mantissa, float64)
+    s = (m - 1) / (m + 1)
+    log2 = fma(s, _polynomial(s * s, _LOG2), cast(_or_edge_of_log(exponent, x), float64))
+    power = clip(cast(y, float64) * log2, -200.0, 200.0)
+    shifted = power + (_WIDE_SHIFTER + 1023)
+    fraction = _polynomial(power - (shifted - (_WIDE_SHIFTER + 1023)), _EXP2)
+    return cast(fraction * bitcast(bitcast(shifted, int64) << 52, float64), float32)
+
+
+_PORTABLE: dict[str, Callable[..., Expr]] = {
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "erf": _erf,
+    "sin": lambda x: _sine(x, 0.0),
+    "cos": lambda x: _sine(x, 0.5),
+    "atan": _atan,
+    "pow": _pow,
+}

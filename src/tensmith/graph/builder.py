@@ -8,7 +8,7 @@ with GraphBuilder() as builder:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -89,8 +89,8 @@ def _identity(value: Value) -> Hashable:
     return (value.type, value.data.tobytes()) if small and value.data is not None else value
 
 
-def _live_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
-    values, symbols, live = set(outputs), set(sym.free(*(n for value in outputs for n in value.shape))), []
+def _live_nodes(nodes: Sequence[Node], outputs: Sequence[Value], needed: Iterable[Symbol] = ()) -> list[Node]:
+    values, symbols, live = set(outputs), {*needed, *sym.free(*(n for value in outputs for n in value.shape))}, []
     for node in reversed(nodes):
         if not values.isdisjoint(node.outputs) or not symbols.isdisjoint(node.op.binds):
             live.append(node)
@@ -153,6 +153,28 @@ def _fold(op: Op, inputs: Sequence[Value], output: TensorType) -> Value | None:
     if (values := fold_sizes(op, inputs, output)) is not None:
         return sizes(values, output.shape, output.dtype)  # type: ignore[arg-type]
     return None
+
+
+def origins(value: Value) -> tuple[frozenset[str], frozenset[str]] | None:
+    """The names of the inputs whose elements decide `value`, and of those whose shapes do.
+
+    None if more than the inputs decides it, as the trip of a loop does.
+    """
+    builder, wanted, symbols = _current.get(), [value], set[Symbol]()
+    while True:
+        live = _live_nodes(list(builder._nodes.values()), wanted, symbols)
+        if not all(node.op.pure for node in live):
+            return None
+        read = {*wanted, *(x for node in live for x in node.inputs)}
+        symbols.update(sym.free(*(n for x in wanted for n in x.shape)), *(node.symbols for node in live))
+        inputs = read.intersection(builder._inputs)
+        if builder._parent is None:
+            shaped = (x for x in builder._inputs if not symbols.isdisjoint(sym.free(*x.shape)))
+            return frozenset(x.name for x in inputs), frozenset(x.name for x in shaped)
+        if not inputs <= set(builder.captured.values()):
+            return None
+        wanted = [*(read - builder._own), *(outer for outer, inner in builder.captured.items() if inner in inputs)]
+        builder = builder._parent
 
 
 def subgraph(params: Sequence[TensorType], body: Callable[..., Sequence[Value]]) -> tuple[Graph, list[Value]]:

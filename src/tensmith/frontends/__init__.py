@@ -1,0 +1,1 @@
+"""Ways to get a graph: from ONNX, from PyTorch and from the zoo."""

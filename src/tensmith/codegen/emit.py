@@ -121,7 +121,7 @@ class _FunctionEmitter:
             self.values.variables[result] = self.out.compute(instruction)
 
     def _for(self, loop: ir.For) -> None:
-        if not loop.body:
+        if _is_empty(loop.body):
             return
         out, (first, stop) = self.out, (self.sizes.value(x) for x in (loop.index.first, loop.index.last + 1))
         index, following, before, head, latch, after = map(out.fresh, ["%i", "%i", "before", "loop", "latch", "after"])
@@ -152,7 +152,7 @@ class _FunctionEmitter:
         if (known := truth(branch.condition)) is not None:
             lines = self._nested(branch.then if known else branch.otherwise)
             self.out.scope.lines += lines
-        elif branch.then or branch.otherwise:
+        elif not _is_empty((branch,)):
             condition, after = self.values.operand(branch.condition), self.out.fresh("after")
             blocks = [(self.out.fresh("case") if block else after, block) for block in (branch.then, branch.otherwise)]
             sections = [(label, self._nested(block)) for label, block in blocks if block]
@@ -160,3 +160,7 @@ class _FunctionEmitter:
             for label, lines in sections:
                 self._section(label, [*lines, f"  br label %{after}"])
             self.out.label(after)
+
+
+def _is_empty(block: ir.Block) -> bool:
+    return all(isinstance(x, ir.If) and _is_empty(x.then) and _is_empty(x.otherwise) for x in block)

@@ -61,7 +61,7 @@ def _round_to_odd(x: Expr) -> Expr:
 
 def _drop_bits(bits: Expr, count: int) -> Expr:
     """`bits >> count`, rounded to nearest and to even."""
-    return (bits + (2 ** (count - 1) - 1) + (bits >> count & 1)) >> count
+    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
 
 
 def _to_bfloat16(x: Expr) -> Expr:

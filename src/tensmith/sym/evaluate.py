@@ -61,7 +61,8 @@ def possible_values(x: Dim) -> list[int] | None:
     for symbol in sorted(symbols, key=lambda symbol: symbol.depth):
         if symbol.interval[1] - symbol.interval[0] > _MOST_CASES:
             return None
-        first, last = (np.broadcast_to(evaluate(end, columns.__getitem__), cases) for end in (symbol.first, symbol.last))
+        ends = (symbol.first, symbol.last)
+        first, last = (np.broadcast_to(evaluate(end, columns.__getitem__), cases) for end in ends)
         counts = np.maximum(last - first + 1, 0)
         if (cases := int(counts.sum())) > _MOST_CASES:
             return None

@@ -1,0 +1,132 @@
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from native import HOST
+
+from tensmith.codegen import compile_modules, llvm_driver, objects, to_llvm
+from tensmith.codegen.cache import KernelCache
+from tensmith.dtypes import int32
+from tensmith.loops import builder as B
+from tensmith.loops import expr as E
+from tensmith.runtime.link import link
+from tensmith.target import get_target
+
+
+def returning(number):
+    return to_llvm([B.trace(f"f{number}", {}, lambda: B.return_(E.const(number, int32)))], HOST)
+
+
+def assert_builds(count):
+    library = link(compile_modules([returning(i) for i in range(count)], HOST), [f"f{i}" for i in range(count)])
+    assert [ctypes.CFUNCTYPE(ctypes.c_int32)(library[f"f{i}"])() for i in range(count)] == list(range(count))
+
+
+def entries(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled_here(monkeypatch):
+    texts, compile_one = [], llvm_driver.object_code
+    monkeypatch.setattr(
+        llvm_driver, "object_code", lambda text, machine: texts.append(text) or compile_one(text, machine)
+    )
+    return texts
+
+
+def test_a_module_is_compiled_once_for_each_target(compiled_here):
+    one, two = returning(1), returning(2)
+    first = compile_modules([one, two, one], HOST)
+    assert compile_modules([two, one], HOST) == first[1:] and len(compiled_here) == 2
+    assert compile_modules([one], get_target("aarch64")) != first[:1]
+
+
+DAMAGE = {
+    "emptied": lambda entry, other: b"",
+    "cut short": lambda entry, other: entry[:-9],
+    "one bit flipped": lambda entry, other: entry[:80] + bytes([entry[80] ^ 1]) + entry[81:],
+    "another's contents": lambda entry, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_entry_is_replaced(folder, damage):
+    assert_builds(2)
+    path, other = entries(folder)
+    intact = path.read_bytes()
+    path.write_bytes(damage(intact, other.read_bytes()))
+    assert_builds(2)
+    assert path.read_bytes() == intact
+
+
+def test_a_cache_that_cannot_be_written_breaks_nothing(folder):
+    folder.write_text("not a folder")
+    assert_builds(2)
+
+
+def test_a_failed_write_leaves_no_draft(folder):
+    assert_builds(1)
+    (path,) = entries(folder)
+    path.unlink()
+    path.mkdir()
+    assert_builds(1)
+    assert entries(folder) == []
+
+
+def test_concurrent_builds_share_the_cache(folder):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(assert_builds, [8] * 4))
+    assert len(entries(folder)) == 8
+
+
+def test_the_entry_unused_for_longest_makes_room(folder):
+    cache = KernelCache(folder, limit=256 * 2500)
+    for age, key in enumerate(["00aa", "00bb"]):
+        cache.put(key, bytes(1000))
+        os.utime(entries(folder)[-1], (age, age))
+    assert cache.get("00aa") == bytes(1000)
+    cache.put("00cc", bytes(1000))
+    assert [cache.get(key) is not None for key in ("00aa", "00bb", "00cc")] == [True, False, True]
+
+
+@pytest.fixture
+def eager_children(monkeypatch):
+    monkeypatch.setattr(objects, "_TEXT_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(objects, "available_cores", lambda: 3)
+
+
+def test_children_share_the_work(eager_children, compiled_here, folder, monkeypatch):
+    compile_one = llvm_driver.object_code
+
+    def after_the_others(*job):
+        for _ in range(6000):
+            if len(entries(folder)) >= 5:
+                break
+            time.sleep(0.01)
+        return compile_one(*job)
+
+    monkeypatch.setattr(llvm_driver, "object_code", after_the_others)
+    assert_builds(6)
+    assert len(compiled_here) <= 1
+
+
+@pytest.mark.parametrize("python", ["/bin/false", "/no/such/python"])
+def test_children_that_fail_break_nothing(eager_children, monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
+    assert_builds(6)
+
+
+def test_a_child_ends_when_its_parent_is_gone():
+    child = subprocess.run([sys.executable, "-P", llvm_driver.__file__], input=b"", capture_output=True, timeout=300)
+    assert (child.returncode, child.stderr) == (0, b"")

@@ -28,17 +28,18 @@ def opcodes(text):
     return re.findall(r"^\t([a-z]\S*)", text, re.MULTILINE)
 
 
-def tile(rows, vectors, x, y, z, n):
+def tile(rows, vectors, x, y, z, n, unroll=1):
     left, right, out = (B.Pointer(base, float32) for base in (x, y, z))
     depth = B.index_from(n, 1)
     with B.loop(7) as i:
         sums = {(r, v): B.Register(E.const(0, float32, 16)) for r in range(rows) for v in range(vectors)}
-        with B.loop(depth) as k:
-            weights = [(right + (k * vectors + v) * 16).load(16) for v in range(vectors)]
-            for r in range(rows):
-                scalar = left[(i // 3 * rows + r) * 272 + k]
-                for v, weight in enumerate(weights):
-                    sums[r, v].set(E.fma(scalar, weight, sums[r, v].get()))
+        with B.loop(depth) as step:
+            for k in (step * unroll + part for part in range(unroll)):
+                weights = [(right + (k * vectors + v) * 16).load(16) for v in range(vectors)]
+                for r in range(rows):
+                    scalar = left[(i // 3 * rows + r) * 272 + k]
+                    for v, weight in enumerate(weights):
+                        sums[r, v].set(E.fma(scalar, weight, sums[r, v].get()))
         for (r, v), total in sums.items():
             out[((i * rows + r) * vectors + v) * 16] = total.get()
 
@@ -52,6 +53,10 @@ def test_a_register_tile_neither_spills_nor_moves(name, rows, vectors):
     assert sorted(vector_work) == ["vbroadcastss"] * rows + ["vfmadd231ps"] * rows * vectors + ["vmovups"] * vectors
     assert len(opcodes(inner)) <= len(vector_work) + 4
     assert "%rsp" not in inner and "%ymm" not in inner
+
+
+def test_a_long_unrolled_tile_does_not_spill():
+    assert "(%rsp), %zmm" not in compiled(partial(tile, 14, 2, unroll=16), "znver5")
 
 
 @pytest.mark.parametrize(

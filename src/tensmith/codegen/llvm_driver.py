@@ -35,6 +35,8 @@ def _generator(machine: Machine) -> Any:
     """For the baseline processor: a named one would bring in features that a virtual machine may have switched off."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # In a long loop body this heuristic puts latency before register pressure, and an unrolled tile then spills.
+    llvm.set_option("tensmith", "-misched-cyclicpath=false")
     triple, features = machine
     cpu = "x86-64" if triple.startswith("x86_64") else "generic"
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")

@@ -8,10 +8,11 @@ with GraphBuilder() as builder:
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -27,6 +28,7 @@ from tensmith.sym import Dim, Symbol
 
 _current: ContextVar[GraphBuilder] = ContextVar("graph_builder")
 _node_name: ContextVar[str] = ContextVar("node_name", default="")
+T = TypeVar("T")
 _COMPARED_BYTES = 256  # constants up to this size are merged by their contents
 
 
@@ -38,6 +40,7 @@ class GraphBuilder:
         self._nodes: dict[Hashable, Node] = {}
         self._own: set[Value] = set()
         self._parent = parent
+        self._made: ChainMap[Hashable, Any] = parent._made.new_child() if parent else ChainMap()
         self._size_numbers: Iterator[int] = parent._size_numbers if parent else itertools.count()
         self.captured: dict[Value, Value] = {}
 
@@ -129,6 +132,15 @@ def new_size(first: Dim = 0, last: Dim = sym.LARGEST) -> Symbol:
     return sym.symbol(f"n{next(_current.get()._size_numbers)}", first, last, object())
 
 
+def once(key: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gave for this key in this graph or one around it. Nodes that bind new sizes never merge otherwise."""
+    made = _current.get()._made
+    if key not in made:
+        made[key] = make()
+    result: T = made[key]
+    return result
+
+
 def apply(op: Op, *inputs: Value) -> Value:
     (output,) = apply_many(op, *inputs)
     return output
@@ -155,8 +167,8 @@ def _fold(op: Op, inputs: Sequence[Value], output: TensorType) -> Value | None:
     return None
 
 
-def origins(value: Value) -> tuple[frozenset[str], frozenset[str]] | None:
-    """The names of the inputs whose elements decide `value`, and of those whose shapes do.
+def origins(value: Value) -> tuple[list[Value], list[Value]] | None:
+    """The inputs whose elements decide `value`, and those whose shapes do.
 
     None if more than the inputs decides it, as the trip of a loop does.
     """
@@ -169,8 +181,8 @@ def origins(value: Value) -> tuple[frozenset[str], frozenset[str]] | None:
         symbols.update(sym.free(*(n for x in wanted for n in x.shape)), *(node.symbols for node in live))
         inputs = read.intersection(builder._inputs)
         if builder._parent is None:
-            shaped = (x for x in builder._inputs if not symbols.isdisjoint(sym.free(*x.shape)))
-            return frozenset(x.name for x in inputs), frozenset(x.name for x in shaped)
+            shaped = [x for x in builder._inputs if not symbols.isdisjoint(sym.free(*x.shape))]
+            return [x for x in builder._inputs if x in inputs], shaped
         if not inputs <= set(builder.captured.values()):
             return None
         wanted = [*(read - builder._own), *(outer for outer, inner in builder.captured.items() if inner in inputs)]

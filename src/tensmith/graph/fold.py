@@ -80,14 +80,22 @@ def _equal(a: Dim, b: Dim) -> Dim:
 
 def _divide(a: Dim, b: Dim) -> Dim:
     """Truncates, as the operator does."""
+    if isinstance(b, int) and b < 0:
+        return -_divide(a, -b)
     _require(sym.nonnegative(b))
     return sym.maximum(a, 0) // b - sym.maximum(-a, 0) // b
+
+
+def _divide_exactly(a: Dim, b: Dim) -> Dim:
+    _require(isinstance(b, int) and b != 0 and a // b * b == a)
+    return a // b
 
 
 _RULES: dict[str, Callable[..., Dim]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
+    "div": _divide_exactly,
     "fma": lambda a, b, c: a * b + c,
     "neg": lambda a: -a,
     "abs": lambda a: sym.maximum(a, -a),

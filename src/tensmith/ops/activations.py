@@ -35,3 +35,49 @@ def tanh(x: Expr) -> Expr:
 @elementwise
 def gelu(x: Expr) -> Expr:
     return x * e.fma(e.apply("erf", x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+@elementwise
+def gelu_tanh(x: Expr) -> Expr:
+    """The approximation x (1 + tanh u) / 2, written as x sigmoid(2u), which does not cancel."""
+    scale = -2 * math.sqrt(2 / math.pi)
+    return x / (1 + e.apply("exp", x * e.fma(x * x, 0.044715 * scale, scale)))
+
+
+@elementwise
+def leaky_relu(x: Expr, slope: Expr) -> Expr:
+    return e.select(x < 0, x * slope, x)
+
+
+@elementwise
+def elu(x: Expr, *, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Expr:
+    """SELU has a `scale`, and CELU an `input_scale` of 1 / alpha."""
+    return e.select(x < 0, e.apply("expm1", x * input_scale) * (alpha * scale), x * scale)
+
+
+@elementwise
+def hard_sigmoid(x: Expr, *, alpha: float = 1 / 6, beta: float = 0.5) -> Expr:
+    return e.clip(e.fma(x, alpha, beta), 0, 1)
+
+
+@elementwise
+def hard_swish(x: Expr) -> Expr:
+    return x * hard_sigmoid.scalar(x)
+
+
+@elementwise
+def softplus(x: Expr) -> Expr:
+    return e.maximum(x, 0) + e.apply("log1p", e.apply("exp", -abs(x)))
+
+
+@elementwise
+def softsign(x: Expr) -> Expr:
+    return x / (1 + abs(x))
+
+
+@elementwise
+def mish(x: Expr) -> Expr:
+    """x tanh(softplus(x)) with one exponential. Past 20 the factor is 1 to the last bit."""
+    growth = e.apply("exp", e.minimum(x, 20))
+    excess = growth * (growth + 2)
+    return x * (excess / (excess + 2))

@@ -1,9 +1,13 @@
 """Arithmetic, comparisons and logic."""
 
+import math
+
 from tensmith.compute.tensor import check
+from tensmith.dtypes import float64
+from tensmith.graph import Value
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
-from tensmith.ops.elementwise import elementwise
+from tensmith.ops.elementwise import Like, as_value, cast, elementwise, scalar_of, widen
 from tensmith.runtime.abi import Fault
 
 
@@ -37,19 +41,26 @@ def neg(x: Expr) -> Expr:
     return -x
 
 
+def real(function: str, *operands: Expr) -> Expr:
+    """One of the primitives that only floats have."""
+    if not operands[0].dtype.is_float:
+        raise TypeError("it is defined for floats only")
+    return e.apply(function, *operands)
+
+
 @elementwise
 def sqrt(x: Expr) -> Expr:
-    return e.apply("sqrt", x)
+    return real("sqrt", x)
 
 
 @elementwise
 def exp(x: Expr) -> Expr:
-    return e.apply("exp", x)
+    return real("exp", x)
 
 
 @elementwise
 def erf(x: Expr) -> Expr:
-    return e.apply("erf", x)
+    return real("erf", x)
 
 
 @elementwise
@@ -75,3 +86,117 @@ def less(a: Expr, b: Expr) -> Expr:
 @elementwise
 def where(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return e.select(condition, then, otherwise)
+
+
+@elementwise
+def less_equal(a: Expr, b: Expr) -> Expr:
+    return a <= b
+
+
+@elementwise
+def is_nan(x: Expr) -> Expr:
+    return e.is_nan(x)
+
+
+@elementwise
+def and_(a: Expr, b: Expr) -> Expr:
+    """Logical for booleans and bitwise for integers, as are `or_`, `xor` and `not_`."""
+    return a & b
+
+
+@elementwise
+def or_(a: Expr, b: Expr) -> Expr:
+    return a | b
+
+
+@elementwise
+def xor(a: Expr, b: Expr) -> Expr:
+    return a ^ b
+
+
+@elementwise
+def not_(x: Expr) -> Expr:
+    return ~x
+
+
+@elementwise
+def shift_left(x: Expr, bits: Expr) -> Expr:
+    return x << bits
+
+
+@elementwise
+def shift_right(x: Expr, bits: Expr) -> Expr:
+    return x >> bits
+
+
+@elementwise
+def abs_(x: Expr) -> Expr:
+    return abs(x)
+
+
+@elementwise
+def sign(x: Expr) -> Expr:
+    return e.select(x > 0, 1, x if x.dtype.kind == "uint" else e.select(x < 0, -1, x))
+
+
+def reciprocal(x: Value) -> Value:
+    return div(1, x)
+
+
+@elementwise
+def floor(x: Expr) -> Expr:
+    return real("floor", x)
+
+
+@elementwise
+def ceil(x: Expr) -> Expr:
+    return real("ceil", x)
+
+
+@elementwise
+def round_(x: Expr) -> Expr:
+    """Ties go to the even neighbour."""
+    return real("round", x)
+
+
+@elementwise
+def fmod(a: Expr, b: Expr) -> Expr:
+    """The remainder with the sign of `a`, as in C."""
+    return e.apply("rem", a, divisor(b))
+
+
+@elementwise
+def mod(a: Expr, b: Expr) -> Expr:
+    """The remainder with the sign of `b`, as in Python."""
+    rest = fmod.scalar(a, b)
+    zero = e.select(b < 0, e.const(-0.0, a.dtype), 0) if a.dtype.is_float else 0
+    return e.select(e.equal(rest, 0), zero, e.select((rest < 0) ^ (b < 0), rest + b, rest))
+
+
+@elementwise
+def real_power(x: Expr, y: Expr) -> Expr:
+    return real("pow", x, y)
+
+
+@elementwise
+def integer_power(x: Expr, y: Expr) -> Expr:
+    """By squaring, so it is exact until it wraps. A negative exponent gives the truncated reciprocal."""
+    result, square = e.as_expr(1, x.dtype), x
+    for bit in range(y.dtype.bits):
+        result, square = e.select(e.equal((y >> bit) & 1, 0), result, result * square), square * square
+    return e.select((y < 0) & ~e.equal(abs(x), 1), 0, result)
+
+
+def power(x: Value, exponent: Like) -> Value:
+    """The result has the type of `x`, whatever the exponent's."""
+    y, wide = as_value(exponent), widen(x)
+    number = scalar_of(y) if y.rank <= x.rank else math.nan
+    if number in (1, 2, 3, 4):
+        square = mul(wide, wide)
+        return cast((wide, square, mul(square, wide), mul(square, square))[int(number) - 1], x.dtype)
+    if not x.dtype.is_float:
+        exact = y.dtype.is_integer
+        return integer_power(x, y) if exact else cast(real_power(cast(x, float64), cast(y, float64)), x.dtype)
+    if number in (-0.5, -1, -2):
+        return cast(reciprocal(power(wide, -float(number))), x.dtype)
+    return sqrt(x) if number == 0.5 else cast(real_power(wide, cast(y, wide.dtype)), x.dtype)

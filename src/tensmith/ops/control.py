@@ -3,12 +3,29 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tensmith import sym
 from tensmith.dtypes import bool_, int64
 from tensmith.errors import ModelError, UnsupportedError
-from tensmith.graph import Graph, Kind, Op, TensorType, Value, apply, apply_many, known, new_size, subgraph
+from tensmith.graph import (
+    Graph,
+    Kind,
+    Op,
+    TensorType,
+    Value,
+    apply,
+    apply_many,
+    constant,
+    known,
+    new_size,
+    sizes,
+    subgraph,
+)
+from tensmith.graph.builder import once
 from tensmith.ops.elementwise import cast
-from tensmith.ops.views import reshape
+from tensmith.ops.indexing import Concat
+from tensmith.ops.views import Reshape, reshape
 from tensmith.sym import Dim, Symbol
 
 
@@ -83,12 +100,32 @@ def read_sizes(x: Value, first: int = -(2**63), last: int = 2**63 - 1) -> list[D
         return [n if isinstance(n, sym.Sym) else int(n) for n in elements.flat]
     if not isinstance(count := x.type.size, int):
         raise UnsupportedError(f"the number of sizes in a tensor of shape {x.shape} is known only at run time")
-    symbols = tuple(new_size(first, last) for _ in range(count))
-    apply_many(ReadSizes(symbols), cast(reshape(x, [count]), int64))
-    return list(symbols)
+    if isinstance(x.op, Reshape) and isinstance(x.inputs[0].type.size, int):
+        return read_sizes(x.inputs[0], first, last)
+    if isinstance(x.op, Concat) and x.op.axis == 0 and all(isinstance(part.type.size, int) for part in x.inputs):
+        return [size for part in x.inputs for size in read_sizes(part, first, last)]  # fixed sizes stay fixed
+    return list(_bind(cast(reshape(x, [count]), int64), count, first, last))
+
+
+def rename_size(size: Dim, first: int = 0, last: int = sym.LARGEST) -> Dim:
+    """One symbol that stands for a long expression, which every later size and address would otherwise repeat."""
+    return size if isinstance(size, int) else _bind(sizes([size]), 1, first, last)[0]
+
+
+def _bind(x: Value, count: int, first: int, last: int) -> tuple[Symbol, ...]:
+    """Reading a tensor again gives the same symbols, so that shapes made from it are known to agree."""
+
+    def bind() -> tuple[Symbol, ...]:
+        symbols = tuple(new_size(first, last) for _ in range(count))
+        apply_many(ReadSizes(symbols), x)
+        return symbols
+
+    return once((ReadSizes, x, first, last), bind) if count else ()
 
 
 def flat_nonzero(x: Value) -> Value:
+    if x.data is not None:
+        return constant(np.flatnonzero(x.data), int64)
     return apply(NonZero(new_size()), cast(reshape(x, [x.type.size]), bool_))
 
 

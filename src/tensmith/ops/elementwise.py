@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tensmith.compute.tensor import Tensor
-from tensmith.dtypes import DType, float32, int64
+from tensmith.dtypes import DType, bool_, float32, int64, uint8
 from tensmith.errors import ModelError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant, sizes
+from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr, Var
 from tensmith.ops.broadcast import broadcast_index, broadcast_requirements, broadcast_shapes
 from tensmith.sym import Shape, Sym
@@ -123,6 +124,25 @@ def _holds_every(wide: DType, narrow: DType) -> bool:
 
 def cast(x: Value, dtype: DType) -> Value:
     return apply(Cast(dtype), x)
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    kind = Kind.ELEMENTWISE
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.dtype.size != self.dtype.size:
+            raise ModelError(f"{x.dtype} and {self.dtype} do not have the same number of bits")
+        return TensorType(self.dtype, x.shape)
+
+    def element(self, index: Shape, x: Tensor) -> Expr:
+        source, result = (uint8 if dtype == bool_ else dtype for dtype in (x.dtype, self.dtype))
+        return e.bitcast(e.cast(x[index], source), result)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    return apply(Bitcast(dtype), x)
 
 
 def widen(x: Value) -> Value:

@@ -1,17 +1,21 @@
 """Reductions, and the softmax and normalisations made of them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from tensmith import sym
 from tensmith.compute import tensor
 from tensmith.compute.tensor import Combine, Tensor
+from tensmith.dtypes import bool_, float64, uint8
 from tensmith.graph import Kind, Op, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
-from tensmith.ops.arithmetic import add, div, mul, sqrt, sub
+from tensmith.ops.arithmetic import abs_, add, div, equal, exp, is_nan, mul, or_, power, sqrt, sub, where
 from tensmith.ops.elementwise import cast, widen
-from tensmith.ops.views import normal_axis, replaced, reshape, squeeze
+from tensmith.ops.transcendental import log
+from tensmith.ops.views import iota_along, normal_axis, replaced, require, reshape, squeeze
 from tensmith.sym import Shape
 
 
@@ -53,7 +57,7 @@ class Softmax(Op):
 
 def reduce(combine: Combine, x: Value, axes: Iterable[int], keepdims: bool = True) -> Value:
     reduced = tuple(sorted({normal_axis(axis, x.rank) for axis in axes}))
-    result = apply(Reduce(combine, reduced), x)
+    result = cast(apply(Reduce(combine, reduced), cast(x, uint8) if x.dtype == bool_ else x), x.dtype)
     return result if keepdims else squeeze(result, reduced)
 
 
@@ -65,6 +69,38 @@ def mean(x: Value, axes: Iterable[int], keepdims: bool = True) -> Value:
 
 def softmax(x: Value, axis: int = -1) -> Value:
     return apply(Softmax(normal_axis(axis, x.rank)), x)
+
+
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    shifted = sub(widen(x), reduce("max", widen(x), [axis]))
+    return cast(sub(shifted, log(reduce("add", exp(shifted), [axis]))), x.dtype)
+
+
+def as_real(x: Value) -> Value:
+    """`x` in the float type that a reduction with a root or a logarithm works in."""
+    return widen(x) if x.dtype.is_float else cast(x, float64)
+
+
+def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
+    axes, wide = list(axes), as_real(x)
+    largest = reduce("max", wide, axes)
+    shift = where(equal(abs_(largest), math.inf), 0, largest)  # an infinity less itself would be NaN
+    return cast(add(log(reduce("add", exp(sub(wide, shift)), axes)), shift), x.dtype)
+
+
+def norm(x: Value, axes: Iterable[int], p: float = 2) -> Value:
+    wide = x if p == 1 else as_real(x)
+    total = reduce("add", power(wide if p == 2 else abs_(wide), p), axes)
+    return cast(power(total, 1 / p), x.dtype)
+
+
+def arg_extreme(combine: Literal["min", "max"], x: Value, axis: int, last: bool = False) -> Value:
+    """The first or last position of the least or greatest value, with the axis kept. NaN beats every number."""
+    size = x.shape[normal_axis(axis, x.rank)]
+    x = require(x, 1, size, "an empty axis has no least or greatest element")
+    hit = equal(x, reduce(combine, x, [axis]))
+    hit = or_(hit, is_nan(x)) if x.dtype.is_float else hit
+    return reduce("max" if last else "min", where(hit, iota_along(x.shape, axis), 0 if last else size - 1), [axis])
 
 
 def standardize(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, Value, Value]:

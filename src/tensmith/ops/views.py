@@ -1,7 +1,7 @@
 """Operators that only move indices."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, reindex
@@ -133,6 +133,33 @@ class Iota(Op):
         return index[0]
 
 
+@dataclass(frozen=True)
+class Require(Op):
+    """Its input, provided that `low <= high`."""
+
+    kind = Kind.VIEW
+    low: Dim
+    high: Dim
+    problem: str = field(repr=False)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def requires(self, x: TensorType) -> Iterator[Requirement]:
+        yield Requirement(less_equal(self.low, self.high), self.problem)
+
+    def element(self, index: Shape, x: Tensor) -> Expr:
+        return x[index]
+
+    def simplify(self, x: Value) -> Value | None:
+        return x if sym.at_most(self.low, self.high) else None
+
+
+def require(x: Value, low: Dim, high: Dim, problem: str) -> Value:
+    """For a decomposition with a condition on sizes, `low <= high`, that none of its steps would check."""
+    return apply(Require(low, high, problem), x)
+
+
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """One size may be -1, for whatever is left."""
     if list(shape).count(-1) == 1:
@@ -181,3 +208,9 @@ def full(shape: Sequence[Dim], value: Like, dtype: DType) -> Value:
 def iota(count: Dim) -> Value:
     """0 to count - 1."""
     return apply(Iota(count))
+
+
+def iota_along(shape: Shape, axis: int) -> Value:
+    """Each element's position on one axis, to be broadcast against a tensor of `shape`."""
+    axis = normal_axis(axis, len(shape))
+    return reshape(iota(shape[axis]), replaced((1,) * len(shape), axis, shape[axis]))

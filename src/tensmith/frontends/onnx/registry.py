@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+
 from tensmith import ops
 from tensmith.dtypes import Array, DType
 from tensmith.errors import ModelError, OpenInputError, UnsupportedError
@@ -20,6 +22,7 @@ from tensmith.graph.builder import origins
 from tensmith.sym import Dim
 
 _REQUIRED: Any = object()
+_MOST_FIXED = 64  # elements in an input that is a setting. A larger one is data, and would need a build for every run.
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,14 @@ class Node:
 
     def sizes(self, position: int, first: int = -(2**31), last: int = 2**31 - 1) -> list[Dim]:
         """An input's elements as sizes. If only a run tells them, it fails unless they are from `first` to `last`."""
+        fixed_size(self[position].type.size, f"the length of input {position}")
         return ops.read_sizes(self[position], first, last)
 
     def constant(self, position: int) -> Array:
         """An input that decides the graph's structure. The model is compiled for each value that it is given."""
         value = self[position]
+        if value.type.size == 0:
+            return np.empty(0, value.dtype.numpy)
         if value.data is None:
             needs_fixing(value, f"input {position}")
         return value.data
@@ -83,6 +89,10 @@ class Node:
     def integers(self, position: int) -> list[int]:
         """As `constant`, for axes and the like."""
         return [int(n) for n in self.constant(position).flat]
+
+    def axes(self, position: int) -> Sequence[int] | None:
+        """The axes, which many operators took as an attribute before they took them as this input."""
+        return self.integers(position) if self.optional(position) else self.attributes.get("axes")
 
 
 def fixed_size(size: Dim, what: str) -> int:
@@ -93,9 +103,11 @@ def fixed_size(size: Dim, what: str) -> int:
 
 
 def needs_fixing(value: Value, what: str) -> NoReturn:
-    values, shapes = origins(value) or (frozenset[str](), frozenset[str]())
-    if not values and not shapes:
-        raise UnsupportedError(f"{what} must be known while compiling, but changes during a run")
+    """Raises the error that says which inputs to fix so that `value` becomes a constant."""
+    read, measured = origins(value) or ([], [])
+    values, shapes = frozenset(x.name for x in read), frozenset(x.name for x in measured)
+    if not (read or measured) or not all(isinstance(n := x.type.size, int) and n <= _MOST_FIXED for x in read):
+        raise UnsupportedError(f"{what} must be known while compiling, but depends on the data")
     causes = [f"the value of input {name!r}" for name in sorted(values)]
     causes += [f"the shape of input {name!r}" for name in sorted(shapes - values)]
     raise OpenInputError(f"{what} must be known while compiling, but depends on {' and '.join(causes)}", values, shapes)

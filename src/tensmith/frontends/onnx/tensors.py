@@ -1,16 +1,73 @@
 """ONNX's element types and stored tensors."""
 
-from onnx import TensorProto, helper
+import math
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tensmith import dtypes
-from tensmith.dtypes import DType
-from tensmith.errors import UnsupportedError
+from tensmith.dtypes import Array, DType
+from tensmith.errors import ModelError, UnsupportedError
+from tensmith.frontends.onnx.files import OnnxFile, map_file
+from tensmith.frontends.onnx.limits import check_tensor
+from tensmith.graph import TensorType
 
-_TYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
+ELEMENT_TYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
+_MOST_SPARSE = 1 << 31  # elements of a sparse tensor, which a few bytes of file can declare
+
+
+def type_name(code: int) -> str:
+    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else str(code)
 
 
 def element_type(code: int) -> DType:
-    if code not in _TYPES:
-        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
-        raise UnsupportedError(f"tensors of type {name} are not supported")
-    return _TYPES[code]
+    if code not in ELEMENT_TYPES:
+        raise UnsupportedError(f"tensors of type {type_name(code)} are not supported")
+    return ELEMENT_TYPES[code]
+
+
+def element_code(dtype: DType) -> int:
+    return helper.np_dtype_to_tensor_dtype(dtype.numpy)
+
+
+class TensorReader:
+    """Gives a model's tensors as arrays. Those in external files are views of the mapped files."""
+
+    def __init__(self, file: OnnxFile) -> None:
+        self._file = file
+        self._mapped: dict[str, memoryview] = {}
+
+    def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        stored = tensor if isinstance(tensor, TensorProto) else tensor.values
+        dtype, shape = element_type(stored.data_type), tuple(tensor.dims)
+        check_tensor(TensorType(dtype, shape))
+        if min(shape, default=0) < 0:
+            raise ModelError(f"tensor {stored.name!r} has the shape {shape}")
+        try:
+            if isinstance(tensor, SparseTensorProto):
+                return self._dense(tensor, dtype, shape)
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, dtype, shape)
+            return numpy_helper.to_array(tensor)
+        except (ValueError, IndexError, OverflowError) as error:
+            raise ModelError(f"the data of tensor {stored.name!r} does not fit its shape {shape}: {error}") from None
+
+    def _external(self, tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset, count = entries.get("location", ""), int(entries.get("offset", 0)), math.prod(shape)
+        if location not in self._mapped:
+            self._mapped[location] = map_file(self._file.data_file(location))
+        if int(entries.get("length", count * dtype.size)) != count * dtype.size:
+            raise ValueError(f"it is {entries['length']} bytes long")
+        if offset + count * dtype.size > len(self._mapped[location]):
+            raise ModelError(f"the weights file {location!r} is truncated: download or export it again")
+        return np.frombuffer(self._mapped[location], dtype.numpy, count, offset).reshape(shape)
+
+    def _dense(self, tensor: SparseTensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
+        if math.prod(shape) > _MOST_SPARSE:
+            raise UnsupportedError(f"a sparse tensor of shape {shape} is too large to store densely")
+        dense, indices = np.zeros(shape, dtype.numpy), self.read(tensor.indices)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = self.read(
+            tensor.values
+        )
+        return dense

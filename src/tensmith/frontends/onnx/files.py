@@ -1,0 +1,78 @@
+"""Reads a model's file, and finds the files of weights beside it."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from tensmith.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """A parsed model. `path` is None if it came from memory."""
+
+    model: ModelProto
+    path: Path | None = None
+
+    def data_file(self, location: str) -> Path:
+        """A model must not be able to read whatever it likes into its outputs, so it is kept to its own folder."""
+        if self.path is None:
+            raise ModelError(f"the weights are in the file {location!r}: give the model's path, so that it is found")
+        folder, real_model = self.path.parent, self.path.resolve()
+        real = Path(os.path.realpath(folder / location.replace("\0", "")))
+        # In a Hugging Face cache, the model and its weights are both links into one folder of blobs.
+        inside = real.is_relative_to(folder.resolve()) or real.parent == real_model.parent
+        if not inside or Path(location).is_absolute() or ".." in Path(location).parts:
+            raise ModelError(f"the weights file {location!r} is outside the model's folder: move it into {folder}")
+        if not real.is_file():
+            raise ModelError(f"the weights file {location!r} is missing: it belongs in {folder}, beside the model")
+        return real
+
+
+OnnxSource = str | os.PathLike[str] | bytes | ModelProto | OnnxFile
+
+
+def read_onnx(source: OnnxSource) -> OnnxFile:
+    if isinstance(source, OnnxFile):
+        return source
+    if isinstance(source, ModelProto):
+        return OnnxFile(_checked(source, "the model"))
+    if isinstance(source, bytes):
+        return OnnxFile(_parse(memoryview(source), "the model"))
+    path = Path(source).absolute()
+    return OnnxFile(_parse(map_file(path), str(source)), path)
+
+
+def map_file(path: Path) -> memoryview:
+    """The bytes of a file, read only as they are used."""
+    try:
+        with path.open("rb") as file:
+            empty = os.fstat(file.fileno()).st_size == 0
+            data = memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`")
+    return data
+
+
+def _parse(data: memoryview, name: str) -> ModelProto:
+    try:
+        return _checked(ModelProto.FromString(data), name)  # type: ignore[arg-type]
+    except DecodeError:
+        raise ModelError(f"{name} is not an ONNX model, or is truncated: download or export it again") from None
+
+
+def _checked(model: ModelProto, name: str) -> ModelProto:
+    if not model.graph.output or not model.opset_import:
+        lacks = "opset" if model.graph.output else "outputs"
+        raise ModelError(f"{name} has no {lacks}, so it is empty, truncated or not an ONNX model")
+    return model

@@ -1,0 +1,180 @@
+"""Walks an ONNX model and builds its graph, through converters, local functions and the specification's bodies."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+)
+
+from tensmith.dtypes import Array
+from tensmith.errors import ModelError, UnsupportedError
+from tensmith.frontends.onnx.files import OnnxFile, OnnxSource, read_onnx
+from tensmith.frontends.onnx.inputs import Shapes, add_inputs, fed_inputs
+from tensmith.frontends.onnx.limits import check_tensor
+from tensmith.frontends.onnx.registry import CONVERTERS, Node
+from tensmith.frontends.onnx.schemas import Opsets, domain_of, find_schema, read_opsets
+from tensmith.frontends.onnx.structure import callee, in_order, label, local_functions
+from tensmith.frontends.onnx.support import require_support
+from tensmith.frontends.onnx.tensors import TensorReader
+from tensmith.graph import Graph, GraphBuilder, Value, constant, named
+
+Attributes = Mapping[str, AttributeProto]
+
+
+def import_onnx(model: OnnxSource, shapes: Shapes | None = None, constants: Mapping[str, Array] | None = None) -> Graph:
+    """`shapes` fixes open sizes, in every input that shares their names. Inputs in `constants` leave the graph.
+
+    Raises OpenInputError, which names inputs to fix, if a rank or an axis depends on them.
+    """
+    file = read_onnx(model)
+    require_support(file)
+    graph = file.model.graph
+    with GraphBuilder() as builder:
+        inputs = add_inputs(builder, graph, shapes or {}, constants or {})
+        outputs = _Importer(file).graph(graph, _Scope(ChainMap(), read_opsets(file.model.opset_import)), inputs)
+        return builder.finish({x.name: y for x, y in zip(graph.output, outputs, strict=True)}, metadata(file.model))
+
+
+def metadata(model: ModelProto) -> dict[str, Any]:
+    """Named as in ONNX Runtime's ModelMetadata."""
+    return {
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "graph_description": model.graph.doc_string,
+        "version": model.model_version,
+        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+    }
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """Inside a function, `arguments` are the attributes of its call and `caller` is the name of the calling node."""
+
+    values: ChainMap[str, Value | None]
+    opsets: Opsets
+    arguments: Attributes = field(default_factory=dict)
+    caller: str = ""
+
+    def find(self, name: str) -> Value | None:
+        if name and name not in self.values:
+            raise ModelError(f"nothing in the model gives the value {name!r}")
+        return self.values[name] if name else None
+
+    def attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
+        found = {a.name: self.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+
+class _Importer:
+    def __init__(self, file: OnnxFile) -> None:
+        self._tensors = TensorReader(file)
+        self._functions = local_functions(file.model)
+
+    def graph(self, graph: GraphProto, outer: _Scope, inputs: Mapping[str, Value]) -> list[Value]:
+        stored: dict[str, TensorProto | SparseTensorProto] = {x.name: x for x in graph.initializer}
+        stored |= {x.values.name: x for x in graph.sparse_initializer}
+        weights = {name: constant(self._tensors.read(tensor)) for name, tensor in stored.items()}
+        scope = replace(outer, values=outer.values.new_child({**weights, **inputs}))
+        self._nodes(graph.node, scope)
+        outputs = [scope.find(output.name) for output in graph.output]
+        if None in outputs:
+            raise ModelError(f"output {graph.output[outputs.index(None)].name!r} is not computed")
+        return [output for output in outputs if output]
+
+    def _subgraph(self, graph: GraphProto, outer: _Scope, *arguments: Value) -> list[Value]:
+        names = [x.name for x in (graph.input if len(graph.input) == len(arguments) else fed_inputs(graph))]
+        if len(names) != len(arguments):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {len(arguments)}")
+        return self.graph(graph, outer, dict(zip(names, arguments, strict=True)))
+
+    def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+        for node in in_order(nodes):
+            name = scope.caller or label(node)
+            try:
+                with named(name):
+                    results = self._node(node, scope, name)
+                self._bind(node.output, results, scope)
+            except ModelError as error:
+                error.args = (f"{node.op_type} node {label(node)!r}: {error}",)
+                raise
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                # A wrong rank or a list of the wrong length shows up as one of these, wherever it is first unpacked.
+                types = ", ".join(str(value.type) for value in map(scope.find, node.input) if value)
+                raise ModelError(
+                    f"{node.op_type} node {label(node)!r}: its attributes and inputs ({types}) do not fit: {error}"
+                ) from error
+
+    def _bind(self, names: Sequence[str], results: Sequence[Value | None], scope: _Scope) -> None:
+        for position, name in enumerate(names):
+            if not name:
+                continue
+            if position >= len(results) or (result := results[position]) is None:
+                raise UnsupportedError(f"output {position}, {name!r}, is not one that it can give")
+            check_tensor(result.type)
+            scope.values[name] = result
+
+    def _node(self, node: NodeProto, scope: _Scope, name: str) -> Sequence[Value | None]:
+        inputs, attributes = tuple(map(scope.find, node.input)), scope.attributes(node)
+        if function := self._functions.get(callee(node)):
+            return self._call(function, inputs, attributes, scope.opsets, name)
+        domain = domain_of(node)
+        opset = scope.opsets.get(domain, 1)
+        if schema := find_schema(domain, node.op_type, opset):
+            schema.check(inputs, attributes)
+            attributes = schema.defaults | attributes
+        if convert := CONVERTERS.get((domain, node.op_type)):
+            decoded = {key: self._decode(attribute, scope) for key, attribute in attributes.items()}
+            result = convert(Node(node.op_type, opset, inputs, decoded, tuple(node.output)))
+            return [result] if isinstance(result, Value) else result
+        if not schema or not schema.has_body:
+            raise UnsupportedError("this operator is not supported")
+        return self._call(
+            schema.body(_with_attributes(node, attributes), inputs), inputs, attributes, scope.opsets, name
+        )
+
+    def _call(
+        self, function: FunctionProto, inputs: Sequence[Value | None], attributes: Attributes, opsets: Opsets, name: str
+    ) -> list[Value | None]:
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        arguments = {**{default.name: default for default in function.attribute_proto}, **attributes}
+        scope = _Scope(ChainMap(values), {**opsets, **read_opsets(function.opset_import)}, arguments, name)
+        self._nodes(function.node, scope)
+        return [scope.values.get(output) for output in function.output]
+
+    def _decode(self, attribute: AttributeProto, scope: _Scope) -> Any:
+        def plain(value: Any) -> Any:
+            match value:
+                case list():
+                    return tuple(map(plain, value))
+                case bytes():
+                    return value.decode(errors="replace")
+                case TensorProto() | SparseTensorProto():
+                    return self._tensors.read(value)
+                case GraphProto():
+                    return partial(self._subgraph, value, scope)
+            return value
+
+        return plain(helper.get_attribute_value(attribute))
+
+
+def _with_attributes(node: NodeProto, attributes: Attributes) -> NodeProto:
+    """With references to a caller's attributes replaced by their values."""
+    resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
+    for attribute, name in zip(resolved.attribute, attributes, strict=True):
+        attribute.name = name
+    return resolved

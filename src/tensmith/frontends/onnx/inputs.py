@@ -1,0 +1,87 @@
+"""A model's inputs, with the shapes and values that the caller has fixed."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import numpy as np
+from onnx import GraphProto, ValueInfoProto
+
+from tensmith import sym
+from tensmith.dtypes import Array
+from tensmith.errors import InputError, OpenInputError
+from tensmith.frontends.onnx.limits import check_tensor
+from tensmith.frontends.onnx.tensors import element_type
+from tensmith.graph import GraphBuilder, Value, constant
+
+Shapes = Mapping[str, Sequence[int | str | None]]
+Declared = list[int | str]
+_NO_NAME = ("", "?", "None", "-1")  # exporters write these for any open size, so two of them need not be equal
+
+
+def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """Older files list every weight among the inputs too."""
+    stored = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    return [x for x in graph.input if x.name not in stored]
+
+
+def declared_shape(info: ValueInfoProto) -> Declared | None:
+    """A size or a name for each axis, or None if even the rank is open."""
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (f"{info.name}[{axis}]" if dim.dim_param in _NO_NAME else dim.dim_param)
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+    ]
+
+
+def add_inputs(
+    builder: GraphBuilder, graph: GraphProto, shapes: Shapes, constants: Mapping[str, Array]
+) -> dict[str, Value]:
+    infos = {info.name: info for info in graph.input}
+    if unknown := [name for name in (*shapes, *constants) if name not in infos]:
+        names = ", ".join(repr(info.name) for info in fed_inputs(graph))
+        raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {names or 'none'}")
+    values = {name: _constant(infos[name], array) for name, array in constants.items()}
+    fixed: dict[str, int | str] = {}
+    given = {**shapes, **{name: np.shape(array) for name, array in constants.items()}}
+    declared = {name: declared_shape(info) for name, info in infos.items()}
+    declared |= {name: _fix(name, declared[name], shape, fixed) for name, shape in given.items()}
+    fed = [info for info in fed_inputs(graph) if info.name not in values]
+    if shapeless := frozenset(info.name for info in fed if declared[info.name] is None):
+        raise OpenInputError(
+            f"the model gives no shape for {', '.join(map(repr, sorted(shapeless)))}", shapes=shapeless
+        )
+    for info in fed:
+        shape = [fixed.get(size, size) if isinstance(size, str) else size for size in declared[info.name] or ()]
+        values[info.name] = builder.input(info.name, shape, element_type(info.type.tensor_type.elem_type))
+        check_tensor(values[info.name].type)
+    return values
+
+
+def _constant(info: ValueInfoProto, array: Array) -> Value:
+    value, dtype = constant(np.array(array)), element_type(info.type.tensor_type.elem_type)
+    if value.dtype != dtype:
+        raise InputError(f"input {info.name!r} is {value.dtype}, but the model takes {dtype}: use astype('{dtype}')")
+    return value
+
+
+def _fix(
+    name: str, declared: Declared | None, shape: Sequence[int | str | None], fixed: dict[str, int | str]
+) -> Declared:
+    """Notes in `fixed` what `shape` says of each named size. None or a name in it leaves an axis open."""
+    if declared is None:
+        declared = [f"{name}[{axis}]" for axis in range(len(shape))]
+    problem = f"input {name!r} cannot have shape {tuple(shape)}: the model takes ({', '.join(map(str, declared))})"
+    if len(shape) != len(declared):
+        raise InputError(problem)
+    for size, wanted in zip(declared, shape, strict=True):
+        if wanted is None or wanted == size:
+            continue
+        valid = isinstance(wanted, str) or (isinstance(wanted, Integral) and 0 <= wanted <= sym.LARGEST)
+        if isinstance(size, int) or not valid:
+            raise InputError(problem)
+        if fixed.setdefault(size, wanted if isinstance(wanted, str) else int(wanted)) != wanted:
+            raise InputError(f"{problem}, and {size} is already {fixed[size]}")
+    return declared

@@ -13,7 +13,7 @@ def _matmul(node: Node) -> Value:
 
 
 @converter("Gemm")
-def _gemm(node: Node) -> Value:
+def gemm(node: Node) -> Value:
     a, b, addend = ops.widen(node[0]), ops.widen(node[1]), node.optional(2)
     alpha, beta = node.attribute("alpha"), node.attribute("beta")
     if b.rank != 2:

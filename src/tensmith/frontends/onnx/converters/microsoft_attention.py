@@ -1,0 +1,144 @@
+"""The attention operators that ONNX Runtime's tools write into optimised transformers."""
+
+from collections.abc import Sequence
+
+from tensmith import ops, sym
+from tensmith.dtypes import float32, int64
+from tensmith.errors import ModelError, UnsupportedError
+from tensmith.frontends.onnx.converters.attention import after, rotate, unpadded, with_heads
+from tensmith.frontends.onnx.converters.microsoft import DOMAIN
+from tensmith.frontends.onnx.registry import Node, converter
+from tensmith.graph import Value, constant
+from tensmith.ops.requirements import expect_rank
+from tensmith.sym import Dim
+
+
+def _refuse(node: Node, inputs: dict[int, str], attributes: Sequence[str] = ()) -> None:
+    used = [name for position, name in inputs.items() if node.optional(position)]
+    used += [name for name in attributes if node.attribute(name, 0)]
+    if used:
+        raise UnsupportedError(f"it is not supported with {' or '.join(used)}")
+
+
+def _heads(node: Node, name: str = "num_heads") -> int:
+    heads: int = node.attribute(name)
+    if heads < 1:
+        raise ModelError(f"attribute {name!r} must be positive, not {heads}")
+    return heads
+
+
+def _unstacked(x: Value, count: int) -> list[Value]:
+    """From [batch, tokens, heads, count, width], with the heads joined."""
+    batch, tokens, heads, _, width = x.shape
+    return [ops.reshape(ops.narrow(x, 3, i, 1), (batch, tokens, heads * width)) for i in range(count)]
+
+
+def _attend(node: Node, q: Value, k: Value, v: Value, padding: Value | None, bias: Value | None) -> tuple[Value, Value]:
+    """(the output with its heads joined, the scaled scores)."""
+    batch, _, queries, _ = q.shape
+    keys, masks = k.shape[2], [bias] if bias else []
+    if padding is not None:
+        hidden = constant(node.attribute("mask_filter_value", -10000.0), float32)
+        masks.append(ops.where(_visible(padding, batch, keys), 0, hidden))
+    if node.attribute("unidirectional", 0):
+        masks.append(ops.band_mask(queries, keys, keys - queries))
+    attended = ops.attention(q, k, v, masks, node.attribute("scale", 0) or None)
+    return ops.join_heads(attended.output), attended.masked
+
+
+def _visible(padding: Value, batch: Dim, keys: Dim) -> Value:
+    """From a 0 or 1 for each key, or each sequence's end, or all their ends and then all their starts."""
+    if padding.rank in (2, 3):
+        return ops.less(0, ops.unsqueeze(padding, [1, 2] if padding.rank == 2 else [1]))
+    if padding.rank != 1 or padding.shape[0] == 3 * batch + 2:
+        raise UnsupportedError(f"a mask of shape {padding.shape} is not supported")
+    ends, starts = ops.narrow(padding, 0, 0, batch), ops.narrow(padding, 0, batch, padding.shape[0] - batch)
+    starts = ops.narrow(ops.concat([starts, ops.full([batch], 0, padding.dtype)], 0), 0, 0, batch)
+    return ops.and_(unpadded(ends, keys), ops.not_(unpadded(starts, keys)))
+
+
+@converter("Attention", domain=DOMAIN)
+def _attention(node: Node) -> list[Value | None]:
+    _refuse(node, {6: "past_sequence_length"}, ["do_rotary", "past_present_share_buffer"])
+    packed, past = ops.matmul(node[0], node[1]), node.optional(4)
+    packed = ops.add(packed, node[2]) if node.optional(2) else packed
+    if len(widths := node.attribute("qkv_hidden_sizes", [packed.shape[-1] // 3] * 3)) != 3:
+        raise ModelError(f"qkv_hidden_sizes must hold three sizes, not {widths}")
+    q, k, v = (ops.split_heads(x, _heads(node)) for x in ops.split(packed, -1, widths))
+    if past is not None:
+        k, v = (after(ops.gather(past, constant(i)), x) for i, x in enumerate((k, v)))
+    present = ops.concat([ops.unsqueeze(x, [0]) for x in (k, v)], 0) if node.wants(1) else None
+    return [_attend(node, q, k, v, node.optional(3), node.optional(5))[0], present]
+
+
+@converter("MultiHeadAttention", domain=DOMAIN)
+def _multi_head_attention(node: Node) -> list[Value]:
+    _refuse(node, {8: "past_sequence_length", 9: "cache_indirection"})
+    if node[0].rank == 5:
+        parts = _unstacked(node[0], 3)
+    else:
+        parts = [node[0], *(_unstacked(node[1], 2) if node[1].rank == 5 else [node[1], node[2]])]
+    if (bias := node.optional(3)) is not None:
+        width = parts[0].shape[-1]
+        biases = ops.split(bias, -1, [width, width, bias.type.size - 2 * width])
+        # Keys and values whose heads are apart come from a cache, and have had their biases.
+        parts = [x if x.rank == 4 else ops.add(x, own) for x, own in zip(parts, biases, strict=True)]
+    q, k, v = (with_heads(x, _heads(node)) for x in parts)
+    k, v = after(node.optional(6), k), after(node.optional(7), v)
+    output, scores = _attend(node, q, k, v, node.optional(4), node.optional(5))
+    return [output, k, v, scores]
+
+
+@converter("GroupQueryAttention", domain=DOMAIN)
+def _group_query_attention(node: Node) -> list[Value]:
+    """Each sequence fills its row of the cache from the front, and the cache may be longer than any of them."""
+    unsupported = {12: "k_scale", 13: "v_scale", 14: "q_norm_weight", 15: "k_norm_weight", 16: "query_seqlens"}
+    _refuse(node, unsupported, ["sliding_window_cache"])
+    heads = [_heads(node), *[_heads(node, "kv_num_heads")] * 2]
+    expect_rank(node[0], 3, "the query")
+    width = node[0].shape[2] // sum(heads)
+    parts = [node[0], node[1], node[2]] if node.optional(1) else ops.split(node[0], -1, [n * width for n in heads])
+    q, k, v = (ops.split_heads(x, n) for x, n in zip(parts, heads, strict=True))
+    batch, _, queries, _ = q.shape
+    (keys,) = ops.read_sizes(ops.reshape(node[6], [1]), 0, sym.LARGEST)
+    lengths = ops.add(ops.cast(ops.reshape(node[5], [batch]), int64), 1)
+    first = ops.maximum(ops.sub(lengths, queries), 0)  # a prompt that is padded on the right is longer than its length
+    if node.attribute("do_rotary", 0):
+        positions = node.optional(9) or ops.add(ops.unsqueeze(first, [1]), ops.iota(queries))
+        cos, sin = (ops.gather(node[i], positions) for i in (7, 8))
+        q, k = (rotate(x, cos, sin, x.shape[1], node.attribute("rotary_interleaved", 0)) for x in (q, k))
+    k, v = (_cached(node.optional(3 + i), x, first, keys) for i, x in enumerate((k, v)))
+    masks = [ops.narrow(node[10], -1, 0, keys)] if node.optional(10) else []
+    window = node.attribute("local_window_size", -1)
+    if node.attribute("causal", 1):
+        masks.append(ops.band_mask(queries, keys, first, window - 1 if window > 0 else None))
+    else:
+        masks.append(unpadded(lengths, keys))
+    sinks = node.optional(11) or (constant([0], q.dtype) if node.attribute("smooth_softmax", 0) == 1 else None)
+    scale, softcap = node.attribute("scale", 0) or None, node.attribute("softcap", 0.0)
+    attended = ops.attention(q, ops.narrow(k, 2, 0, keys), ops.narrow(v, 2, 0, keys), masks, scale, softcap, sinks)
+    scores = attended.weights if node.attribute("qk_output", 0) == 2 else attended.capped
+    return [ops.join_heads(attended.output), k, v, scores]
+
+
+def _cached(past: Value | None, new: Value, first: Value, keys: Dim) -> Value:
+    batch, heads, _, width = new.shape
+    if past is not None:
+        expect_rank(past, 4, "the cache")
+    room = ops.full((batch, heads, sym.maximum(keys - (past.shape[2] if past else 0), 0), width), 0, new.dtype)
+    return ops.splice(after(past, room), new, first, 2)
+
+
+@converter("RotaryEmbedding", domain=DOMAIN)
+def _rotary_embedding(node: Node) -> Value:
+    _refuse(node, {}, ["is_packed_batching"])
+    x, positions = node[0], node[1]
+    if x.rank not in (3, 4):
+        raise ModelError(f"the input must have 3 or 4 dimensions, not shape {x.shape}")
+    if positions.rank < 2:  # only the first token's
+        positions = ops.add(ops.reshape(positions, (1, 1)), ops.iota(x.shape[-2]))
+    cos, sin = (ops.gather(node[i], positions) for i in (2, 3))
+    heads = node.attribute("num_heads", 0) or x.shape[-1] // (2 * cos.shape[-1])
+    if rotated := node.attribute("rotary_embedding_dim", 0):
+        cos, sin = (ops.narrow(angles, -1, 0, rotated // 2) for angles in (cos, sin))
+    return rotate(x, cos, sin, heads, node.attribute("interleaved", 0))

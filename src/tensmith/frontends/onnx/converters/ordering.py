@@ -1,0 +1,70 @@
+"""Operators that scatter, scan, sort or select."""
+
+from tensmith import ops
+from tensmith.dtypes import float32, int64
+from tensmith.errors import ModelError
+from tensmith.frontends.onnx.registry import Node, converter, fixed_size
+from tensmith.graph import Value, constant
+from tensmith.ops.scattering import Reduction
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "none": None,
+    "add": "add",
+    "mul": "mul",
+    "min": "min",
+    "max": "max",
+    "mean": "mean",
+}
+
+
+def _one_element(node: Node, position: int) -> Value:
+    return ops.reshape(node[position], [1])
+
+
+@converter("Scatter", "ScatterElements")
+def _scatter_elements(node: Node) -> Value:
+    reduction = node.choice("reduction", _REDUCTIONS, "none")
+    return ops.scatter_elements(node[0], node[1], node[2], node.attribute("axis"), reduction)
+
+
+@converter("ScatterND")
+def _scatter_nd(node: Node) -> Value:
+    for depth in node[1].shape[-1:]:
+        fixed_size(depth, "the length of an index")
+    return ops.scatter_nd(node[0], node[1], node[2], node.choice("reduction", _REDUCTIONS, "none"))
+
+
+@converter("TensorScatter")
+def _tensor_scatter(node: Node) -> Value:
+    starts = node.optional(2) or ops.full(node[0].shape[:1], 0, int64)
+    circular = node.choice("mode", {"linear": False, "circular": True})
+    return ops.splice(node[0], node[1], starts, node.attribute("axis"), circular)
+
+
+@converter("CumSum", "CumProd")
+def _accumulate(node: Node) -> Value:
+    if len(axes := node.integers(1)) != 1:
+        raise ModelError(f"it takes one axis, not {axes}")
+    exclusive, reverse = bool(node.attribute("exclusive")), bool(node.attribute("reverse"))
+    return ops.accumulate("add" if node.op_type == "CumSum" else "mul", node[0], axes[0], exclusive, reverse)
+
+
+@converter("TopK")
+def _top_k(node: Node) -> tuple[Value, Value]:
+    count = node.attribute("k") if node.opset < 10 else ops.read_sizes(_one_element(node, 1), 0, 2**31 - 1)[0]
+    return ops.top_k(node[0], count, node.attribute("axis"), bool(node.attribute("largest", 1)))
+
+
+@converter("Unique")
+def _unique(node: Node) -> tuple[Value, ...]:
+    x = node[0] if "axis" in node.attributes else ops.reshape(node[0], [-1])
+    return ops.unique(x, node.attribute("axis", 0), bool(node.attribute("sorted")))
+
+
+@converter("NonMaxSuppression")
+def _non_max_suppression(node: Node) -> Value:
+    most, overlap, least_score = (x if x and x.type.size != 0 else None for x in map(node.optional, (2, 3, 4)))
+    # Exporters write the largest int64 for no limit.
+    count = ops.read_sizes(ops.clip(_one_element(node, 2), 0, 2**31 - 1), 0, 2**31 - 1)[0] if most else 0
+    centred = bool(node.attribute("center_point_box"))
+    return ops.non_max_suppression(node[0], node[1], count, overlap or constant(0, float32), least_score, centred)

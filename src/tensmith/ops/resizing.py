@@ -1,0 +1,246 @@
+"""Resizing. Where each output reads, and with what weight, is worked out once for each axis into tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+from tensmith import sym
+from tensmith.compute import tensor
+from tensmith.compute.tensor import Tensor, lookup
+from tensmith.dtypes import DType, float32, float64, int64
+from tensmith.errors import ModelError
+from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
+from tensmith.loops import expr as e
+from tensmith.loops.expr import Expr
+from tensmith.ops.arithmetic import add, div, maximum, minimum, mul, sub, where
+from tensmith.ops.control import read_sizes
+from tensmith.ops.elementwise import as_value, cast, elementwise, scalar_of
+from tensmith.ops.interpolation import RADIUS, USUAL_CUBIC, Filter, Tap, blend, blending_type, clamped, filter_weight
+from tensmith.ops.reductions import reduce
+from tensmith.ops.requirements import can_be_sampled
+from tensmith.ops.views import iota, normal_axis, replaced, reshape, unsqueeze
+from tensmith.sym import Dim, Shape
+
+Alignment = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners",
+    "tf_crop_and_resize",
+]  # fmt: skip
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "ceil_if_shrinking"]
+_FLOORS = ("floor", "ceil_if_shrinking")  # when enlarging
+_MOST_UNROLLED_TAPS = 4
+_EXACT_DENOMINATOR = 1 << 10  # a scale with a larger one is the float nearest to some other fraction
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """The names and their meanings are those of ONNX's Resize."""
+
+    filter: Filter = "nearest"
+    alignment: Alignment = "half_pixel"
+    rounding: Rounding = "round_prefer_floor"
+    cubic: float = USUAL_CUBIC
+    antialias: bool = False
+    exclude_outside: bool = False
+    extrapolation: float = 0.0
+
+    @property
+    def repeats(self) -> bool:
+        """Whether enlarging by a whole factor only repeats each element."""
+        centred = self.alignment in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+        floored = self.alignment in ("asymmetric", "tf_half_pixel_for_nn") and self.rounding in _FLOORS
+        return self.filter == "nearest" and (floored or (centred and self.rounding.startswith("round")))
+
+
+@dataclass(frozen=True)
+class Resized:
+    """What becomes of one axis. `scale` is a scalar, by default the ratio of the sizes; `crop` runs from 0 to 1."""
+
+    axis: int
+    size: Dim
+    scale: Value | None = None
+    crop: tuple[Value, Value] | None = None
+
+
+@dataclass(frozen=True)
+class Stretch(Op):
+    """Repeats each element along every axis."""
+
+    kind = Kind.VIEW
+    factors: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, tuple(n * factor for n, factor in zip(x.shape, self.factors, strict=True)))
+
+    def element(self, index: Shape, x: Tensor) -> Expr:
+        return x[[i // factor for i, factor in zip(index, self.factors, strict=True)]]
+
+    def simplify(self, x: Value) -> Value | None:
+        return x if set(self.factors) <= {1} else None
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """Takes x, a table of valid indices for each axis, and then as many of weights or none. Tables are [size, taps]."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType, *tables: TensorType) -> TensorType:
+        sizes = {axis: table.shape[0] for axis, table in zip(self.axes, tables, strict=False)}
+        return TensorType(x.dtype, tuple(sizes.get(axis, n) for axis, n in enumerate(x.shape)))
+
+    def requires(self, x: TensorType, *tables: TensorType) -> Iterator[Requirement]:
+        return can_be_sampled(tuple(x.shape[axis] for axis in self.axes), self.infer(x, *tables).size)
+
+    def element(self, index: Shape, x: Tensor, *tables: Tensor) -> Expr:
+        indices, weights = tables[: len(self.axes)], tables[len(self.axes) :]
+
+        def tap(which: int, number: Dim) -> Tap:
+            at = (index[self.axes[which]], number)
+            return Tap(lookup(indices[which][at], x.shape[self.axes[which]]), weights[which][at] if weights else None)
+
+        def read(chosen: Shape) -> Expr:
+            return x[[chosen[self.axes.index(axis)] if axis in self.axes else i for axis, i in enumerate(index)]]
+
+        counts = [table.shape[1] for table in indices]
+        unrolled = [n for n in counts if isinstance(n, int) and n <= _MOST_UNROLLED_TAPS]
+        if unrolled == counts:
+            return blend(read, [[tap(which, number) for number in range(n)] for which, n in enumerate(unrolled)])
+        return tensor.reduce("add", counts, lambda numbers: blend(read, [[tap(*pair)] for pair in enumerate(numbers)]))
+
+
+def scaled_size(size: Dim, scale: Value) -> Dim:
+    """floor(size * scale), as an expression of `size` if the scale is a constant that a float holds exactly."""
+    if (number := scalar_of(scale)) is not None:
+        if not 0 < number < sym.LARGEST:
+            raise ModelError(f"a scale must be a positive number, not {number}")
+        if (ratio := Fraction(number)).denominator <= _EXACT_DENOMINATOR:
+            return size * ratio.numerator // ratio.denominator
+    # In float32, 10 * 0.7 is 7, as the model's author meant. In float64 the same scale gives 6.99999988.
+    return read_sizes(cast(mul(size, cast(scale, float32)), int64), 0, sym.LARGEST)[0]
+
+
+def resize(x: Value, axes: Sequence[Resized], how: Resampling) -> Value:
+    targets = {normal_axis(target.axis, x.rank): target for target in axes}
+    factors = {axis: _whole_factor(x.shape[axis], target) for axis, target in targets.items()}
+    repeated = {axis: factor for axis, factor in factors.items() if factor == 1 or (factor and how.repeats)}
+    changed = {axis: target for axis, target in sorted(targets.items()) if axis not in repeated}
+    if changed:
+        x = _resample(x, changed, how)
+    return apply(Stretch(tuple(repeated.get(axis, 1) for axis in range(x.rank))), x)
+
+
+def _whole_factor(size: Dim, target: Resized) -> int | None:
+    factor = target.size // size
+    if not isinstance(factor, int) or factor < 1 or factor * size != target.size:
+        return None
+    uncropped = target.crop is None or tuple(map(scalar_of, target.crop)) == (0, 1)
+    return factor if uncropped and (target.scale is None or scalar_of(target.scale) == factor) else None
+
+
+def _resample(x: Value, targets: dict[int, Resized], how: Resampling) -> Value:
+    positions = {axis: _positions(x.shape[axis], target, how) for axis, target in targets.items()}
+    if how.filter == "nearest":
+        picks = [
+            _nearest(x.shape[axis], targets[axis].size, unsqueeze(at, [1]), rounding=how.rounding)
+            for axis, at in positions.items()
+        ]
+        y = apply(Resample(tuple(targets)), x, *picks)
+    else:
+        y = cast(x, blending_type(x.dtype))
+        tables = {axis: _taps(x.shape[axis], targets[axis], at, how, y.dtype) for axis, at in positions.items()}
+        # Four reads of each output cost less than a second pass over the image. With more taps the pass is cheaper.
+        at_once = how.filter == "linear" and not how.antialias and len(tables) == 2
+        for group in [tuple(tables)] if at_once else [(axis,) for axis in tables]:
+            y = apply(Resample(group), y, *(tables[axis][part] for part in (0, 1) for axis in group))
+        y = cast(y, x.dtype) if x.dtype.is_float else _saturate(y, dtype=x.dtype)
+    if how.alignment == "tf_crop_and_resize":
+        for axis, at in positions.items():
+            inside = reshape(_inside(x.shape[axis], at), replaced((1,) * x.rank, axis, targets[axis].size))
+            y = where(inside, y, how.extrapolation if x.dtype.is_float else cast(as_value(how.extrapolation), x.dtype))
+    return y
+
+
+def _positions(size: Dim, target: Resized, how: Resampling) -> Value:
+    """Where in the input each output lies."""
+    # A float32 scale stands for a nearby fraction, and float32 arithmetic keeps the ties that the fraction has.
+    dtype = target.scale.dtype.arithmetic if target.scale and how.filter == "nearest" else float64
+    i, count = cast(iota(target.size), dtype), target.size
+
+    def unscaled(position: Value) -> Value:
+        return div(position, cast(target.scale, dtype)) if target.scale else div(mul(position, size), count)
+
+    if how.alignment in ("align_corners", "tf_crop_and_resize"):
+        spread = div(mul(i, size - 1), sym.maximum(count - 1, 1))
+        if how.alignment == "align_corners":
+            return spread
+        start, end = (cast(as_value(edge), dtype) for edge in target.crop or (0.0, 1.0))
+        alone = mul(as_value(1 - sym.clamp(count - 1, 0, 1), dtype), 0.5)  # a lone output lies in the middle
+        return add(mul(add(spread, mul(alone, size - 1)), sub(end, start)), mul(start, size - 1))
+    if how.alignment == "asymmetric":
+        return unscaled(i)
+    if how.alignment == "tf_half_pixel_for_nn":
+        return unscaled(add(i, 0.5))
+    centred = sub(unscaled(add(i, 0.5)), 0.5)
+    if how.alignment == "half_pixel_symmetric":
+        return add(centred, mul(sub(size, unscaled(as_value(count, dtype))), 0.5))
+    return mul(centred, sym.clamp(count - 1, 0, 1)) if how.alignment == "pytorch_half_pixel" else centred
+
+
+def _taps(size: Dim, target: Resized, positions: Value, how: Resampling, dtype: DType) -> tuple[Value, Value]:
+    """The table of indices and the table of weights."""
+    radius: Dim = RADIUS[how.filter]
+    narrowing = as_value(1.0, float64)
+    if how.antialias:
+        scale = cast(target.scale, float64) if target.scale else div(as_value(target.size, float64), size)
+        narrowing = minimum(scale, 1.0)
+        # The size may have been rounded up by a half. Taps beyond the filter's reach have no weight.
+        radius = sym.maximum(radius, sym.ceil_div(2 * radius * size, sym.maximum(2 * target.size - 1, 1)))
+    positions = unsqueeze(positions, [1])
+    taps = _neighbour(positions, cast(add(iota(2 * radius), 1 - radius), float64))
+    weights = _weight(mul(sub(taps, positions), narrowing), filter=how.filter, cubic=how.cubic)
+    if how.exclude_outside:
+        weights = where(_inside(size, taps), weights, 0)
+    if how.antialias or how.exclude_outside:
+        weights = div(weights, maximum(reduce("add", weights, [1]), 1e-30))
+    return _tap_index(size, taps, weights, positions), cast(weights, dtype)
+
+
+@elementwise
+def _nearest(size: Expr, new_size: Expr, position: Expr, *, rounding: Rounding) -> Expr:
+    down, up = e.apply("floor", position), e.apply("ceil", position)
+    rounded = {
+        "round_prefer_floor": e.apply("ceil", position - 0.5),
+        "round_prefer_ceil": e.apply("floor", position + 0.5),
+        "floor": down,
+        "ceil": up,
+        "ceil_if_shrinking": e.select(new_size < size, up, down),
+    }
+    return clamped(rounded[rounding], size)
+
+
+@elementwise
+def _neighbour(position: Expr, offset: Expr) -> Expr:
+    return e.apply("floor", position) + offset
+
+
+@elementwise
+def _weight(distance: Expr, *, filter: Filter, cubic: float) -> Expr:
+    return filter_weight(distance, filter, cubic)
+
+
+@elementwise
+def _tap_index(size: Expr, tap: Expr, weight: Expr, position: Expr) -> Expr:
+    """A tap with no weight reads an element that counts anyway, so that it cannot bring in a NaN from next door."""
+    return clamped(e.select(e.equal(weight, 0), e.apply("floor", position), tap), size)
+
+
+@elementwise
+def _inside(size: Expr, position: Expr) -> Expr:
+    return (position >= 0) & (position <= size - 1)
+
+
+@elementwise
+def _saturate(x: Expr, *, dtype: DType) -> Expr:
+    highest = min(dtype.highest, (dtype.highest + 1) * (1 - 2.0**-53))  # 2**63 - 1 rounds up as a float
+    return e.cast(e.clip(e.apply("round", x), dtype.lowest, highest), dtype)

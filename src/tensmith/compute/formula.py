@@ -1,0 +1,112 @@
+"""One element of a tensor as an expression over named axes, with what a schedule needs to know about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+
+from tensmith import sym
+from tensmith.compute.tensor import Guard, Read, Reduce, Tensor, axes_over, dims_in, lookups_in, parts
+from tensmith.compute.view import View, index_of
+from tensmith.loops.expr import FUNCTIONS, Apply, Expr, cast, operands, postorder
+from tensmith.sym import Dim, Symbol
+
+_OPEN_EXTENT = 64  # stands in for a size that is not known, when choosing between axes
+_FUNCTION_COST = 12
+
+
+def operation_cost(x: Expr) -> int:
+    """Roughly, in instructions."""
+    if isinstance(x, Apply):
+        return _FUNCTION_COST if x.op in FUNCTIONS else 4 if x.op in ("div", "rem") else 1
+    return 4 if isinstance(x, Guard) else int(isinstance(x, Read))
+
+
+def likely_extent(axis: Symbol) -> int:
+    return max(axis.last + 1, 1) if isinstance(axis.last, int) else _OPEN_EXTENT
+
+
+class Formula:
+    """The element is written once with fresh axes, whose exact bounds let its addresses simplify."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.axes = axes_over(tensor.shape)
+        self.root = cast(tensor[index_of(self.axes)], tensor.dtype)
+        self.nodes = list(postorder(self.root, children=parts))
+        self.reductions = [x for x in self.nodes if isinstance(x, Reduce)]
+        self.loops = frozenset(self.axes).union(*(x.axes for x in self.reductions))
+        self.offsets: dict[Expr, Dim] = {
+            x: x.source.offset_of(x.index) for x in self.nodes if isinstance(x, Read) and isinstance(x.source, View)
+        }
+        self.uses: dict[Expr, frozenset[Symbol]] = {}
+        for x in self.nodes:
+            used = (sym.free(*dims_in(x)) & self.loops).union(*(self.uses[part] for part in parts(x)))
+            self.uses[x] = used.difference(x.axes) if isinstance(x, Reduce) else used
+
+    def uses_of(self, *dims: Dim) -> frozenset[Symbol]:
+        """The loops that these indices change with, through looked-up indices too."""
+        looked_up = (self.uses[s.source] for s in lookups_in(*dims) if isinstance(s.source, Expr))
+        return (sym.free(*dims) & self.loops).union(*looked_up)
+
+    def stride(self, offset: Dim, axis: Symbol) -> Dim | None:
+        return None if axis in self.uses_of(*lookups_in(offset)) else sym.stride(offset, axis)
+
+    @cached_property
+    def cost(self) -> int:
+        return sum(map(operation_cost, self.nodes))
+
+    @cached_property
+    def plain_reads(self) -> list[Read]:
+        """The reads that happen once for every element, whatever the data."""
+        return [x for x in postorder(self.root, children=operands) if isinstance(x, Read) and not lookups_in(*x.index)]
+
+    def vectorisable(self, axes: Iterable[Symbol]) -> list[Symbol]:
+        """All lanes must agree on how long a reduction is."""
+        uneven = frozenset[Symbol]().union(*(self.uses_of(*x.extents) for x in self.reductions))
+        return [axis for axis in axes if axis.last != 0 and axis not in uneven]
+
+    def vector_cost(self, root: Expr, axis: Symbol | None, lanes: int, transposed: Collection[Expr] = ()) -> float:
+        """The work under `root` with lanes along `axis`. What does not change along it may use a reduction's axis."""
+        total = 0.0
+        for x in postorder(root, children=parts):
+            runs = math.prod(map(likely_extent, self.uses[x]))
+            own = self.uses[x] - self.uses[root] - set(self.axes) - self._axes_of(root)
+            options = [axis] if axis in self.uses[x] else [None, *own]
+            total += runs * min(self._lane_cost(x, along, lanes, x in transposed) for along in options)
+        return total
+
+    @staticmethod
+    def _axes_of(root: Expr) -> set[Symbol]:
+        return set(root.axes) if isinstance(root, Reduce) else set()
+
+    def _lane_cost(self, x: Expr, axis: Symbol | None, lanes: int, transposed: bool) -> float:
+        if axis is None or x not in self.offsets:
+            return operation_cost(x) * (share_of_vector(axis, lanes) if axis else 1)
+        return share_of_vector(axis, lanes) * (4 if transposed else access_cost(self.stride(self.offsets[x], axis), lanes))
+
+    def invariants(self, root: Expr, loops: frozenset[Symbol]) -> Iterator[Expr]:
+        """The largest parts of `root` that do not change with `loops`, and so can be computed before them."""
+        seen, pending = set[Expr](), [(root, loops)]
+        while pending:
+            x, inner = pending.pop()
+            if x in seen:
+                continue
+            seen.add(x)
+            if self.uses[x].isdisjoint(inner):
+                yield x
+            else:
+                inner = inner.union(x.axes) if isinstance(x, Reduce) else inner
+                pending += [(part, inner) for part in ((x.condition, x.otherwise) if isinstance(x, Guard) else parts(x))]
+
+
+def share_of_vector(axis: Symbol, lanes: int) -> float:
+    """Vector operations for each element along `axis`, counting the idle lanes of its tail."""
+    return math.ceil(likely_extent(axis) / lanes) / likely_extent(axis)
+
+
+def access_cost(stride: Dim | None, lanes: int) -> float:
+    """Of one vector, relative to one whose lanes are adjacent."""
+    if stride is not None and max(map(abs, sym.interval(stride))) <= 4:
+        return max(1, *map(abs, sym.interval(stride))) ** 1.5
+    return 2.5 * lanes

@@ -1,0 +1,208 @@
+"""Turns a formula into loop IR at given indices, for one element or a vector of them."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from tensmith import sym
+from tensmith.compute.formula import Formula, likely_extent
+from tensmith.compute.tensor import Check, Guard, Read, Reduce, Tensor, identity, lookups_in
+from tensmith.compute.view import View
+from tensmith.dtypes import DType, int32, int64
+from tensmith.loops import expr as e
+from tensmith.loops.builder import Pointer, Register, index_from, loop, return_, when
+from tensmith.loops.expr import Apply, Expr, Index, operands, postorder
+from tensmith.loops.vectors import across_lanes, lane_mask, load_strided, store_strided, vector_steps
+from tensmith.sym import Dim, Symbol
+
+_UNROLLED_TERMS = 8
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The indices bound so far and the values already computed. `along` is the axis that lanes run along, if any."""
+
+    formula: Formula
+    native_lanes: int
+    bound: Mapping[Symbol, Dim] = field(default_factory=dict)
+    values: ChainMap[Expr, Expr] = field(default_factory=ChainMap)
+    along: Symbol | None = None
+    lanes: int = 1
+    mask: Expr | None = None
+
+    def at(self, indices: Mapping[Symbol, Dim]) -> Scope:
+        return replace(self, bound={**self.bound, **indices}, values=self.values.new_child())
+
+    def vector(self, axis: Symbol, start: Dim, lanes: int, active: Dim) -> Scope:
+        inner = self.at({axis: start + _lane(lanes)})
+        return replace(inner, along=axis, lanes=lanes, mask=lane_mask(active, lanes))
+
+    def hoist(self, root: Expr, loops: Sequence[Symbol]) -> None:
+        """Computes here the parts of `root` that the loops still to come do not change."""
+        for x in self.formula.invariants(root, frozenset(loops)):
+            self.value(x)
+
+    def value(self, root: Expr) -> Expr:
+        for x in postorder(root, self.values, operands):
+            if x not in self.values:
+                self.values[x] = self._lower(x)
+        return self.values[root]
+
+    def store(self, base: Pointer, offset: Dim, value: Expr) -> None:
+        first, stride = self._address(base, offset)
+        if isinstance(stride, Expr):
+            first.store(e.splat(value, self.lanes), self.mask, stride)
+        else:
+            store_strided(first, stride or 1, e.splat(value, self.lanes), self.mask)
+
+    def _lower(self, x: Expr) -> Expr:
+        match x:
+            case Apply():
+                args = tuple(self.values[arg] for arg in x.args)
+                if x.op in ("lt", "le"):  # a comparison of indices may fold now that they are bound
+                    return (e.less if x.op == "lt" else e.less_equal)(*args)
+                if x.op in e.BITWISE:
+                    return e.apply(x.op, *args)
+                return replace(x, args=args, lanes=max(arg.lanes for arg in args))
+            case Index():
+                scalar, varying = self._split(x.dim)
+                return e.as_expr(scalar) if varying == 0 else e.cast(self._per_lane(varying), int64) + scalar
+            case Read(source=View() as view):
+                first, stride = self._address(view.base, self.formula.offsets[x])
+                if isinstance(stride, Expr):
+                    return first.load(self.lanes, self.mask, stride)
+                return load_strided(first, stride, self.lanes, self.mask)
+            case Guard():
+                return self._guard(x)
+            case Check():
+                failed = ~self.value(x.ok)
+                with when(e.any_lane(failed if self.mask is None or failed.lanes == 1 else failed & self.mask)):
+                    return_(e.const(x.fault, int32))
+                return self.value(x.value)
+            case Reduce():
+                return self._reduce(x)
+        return x
+
+    def _split(self, dim: Dim) -> tuple[Dim, Dim]:
+        """`dim` at the bound indices, as a part that all lanes share plus one that they do not."""
+        bound = dict(self.bound)
+        for symbol in lookups_in(dim):
+            assert isinstance(symbol.source, Expr)
+            if (value := self.value(symbol.source)).lanes == 1:
+                bound[symbol] = index_from(value, symbol.first, symbol.last)
+        dim = sym.substitute(dim, bound)
+        per_lane = {_lane(self.lanes), *lookups_in(dim)}
+        terms = dim.ordered if isinstance(dim, sym.Sym) else []
+        varying: Dim = sum(sym.product(m) * factor for m, factor in terms if not per_lane.isdisjoint(sym.free(*m)))
+        return dim - varying, varying
+
+    def _address(self, base: Pointer, offset: Dim) -> tuple[Pointer, Dim | Expr]:
+        """A pointer, and either the stride of the lanes from it or each lane's own offset."""
+        shared, varying = self._split(offset)
+        stride = None if lookups_in(varying) else sym.stride(varying, _lane(self.lanes))
+        return base + shared, self._per_lane(varying) if stride is None else stride
+
+    def _per_lane(self, dim: Dim) -> Expr:
+        dtype = int32 if _fits_int32(dim) else int64  # twice the lanes to a register, and division that vectorises
+
+        def value_of(symbol: Symbol) -> Expr:
+            if symbol is _lane(self.lanes):
+                return e.const(tuple(range(self.lanes)), dtype)
+            return e.cast(self.value(symbol.source) if isinstance(symbol.source, Expr) else symbol, dtype)
+
+        return e.splat(sym.evaluate(dim, value_of, {"//": _floor_div, "min": e.minimum, "max": e.maximum}), self.lanes)
+
+    def _guard(self, x: Guard) -> Expr:
+        condition = self.value(x.condition)
+        if (known := e.truth(condition)) is not None:
+            return self.value(x.then if known else x.otherwise)
+        otherwise, inner = self.value(x.otherwise), self.at({})
+        if condition.lanes > 1:
+            inner = replace(inner, mask=condition if self.mask is None else condition & self.mask)
+        result = Register(e.splat(otherwise, self.lanes if self._varies(x) else 1))
+        with when(e.any_lane(condition if condition.lanes == 1 or inner.mask is None else inner.mask)):
+            then = inner.value(x.then)
+            result.set(then if condition.lanes == 1 else e.select(condition, then, otherwise))
+        return result.get()
+
+    def _varies(self, x: Expr) -> bool:
+        return self.along in self.formula.uses[x]
+
+    def _reduce(self, x: Reduce) -> Expr:
+        self.hoist(x.body, x.axes)
+        if self._varies(x):
+            return self._accumulate(x, self.lanes, None)
+        axes, lanes = self.formula.vectorisable(x.axes), self.native_lanes
+        along = min([None, *axes], key=lambda axis: self.formula.vector_cost(x, axis, lanes))
+        scalar = replace(self, along=None, lanes=1, mask=None)
+        if along is None:
+            return scalar._accumulate(x, 1, None)
+        return across_lanes(x.combine, scalar._accumulate(x, widest_run(along, lanes), along))
+
+    def _accumulate(self, x: Reduce, lanes: int, along: Symbol | None) -> Expr:
+        neutral = e.as_expr(identity(x.combine, x.dtype), x.dtype)
+        total = Register(e.splat(neutral, lanes))
+        for scope in self._terms(x, lanes, along):
+            before, term = total.get(), scope.value(x.body)
+            if x.combine == "add" and isinstance(term, Apply) and term.op == "mul" and x.dtype.is_float:
+                after = e.fma(term.args[0], term.args[1], before)
+            else:
+                after = e.apply(x.combine, before, term)
+            total.set(after if along is None or scope.mask is None else e.select(scope.mask, after, before))
+        return total.get()
+
+    def _terms(self, x: Reduce, lanes: int, along: Symbol | None) -> Iterator[Scope]:
+        extents = {axis: self._split(extent)[0] for axis, extent in zip(x.axes, x.extents, strict=True)}
+        counts = [extent for extent in extents.values() if isinstance(extent, int)]
+        small = len(counts) == len(extents) and sym.at_most(sym.product(counts), _UNROLLED_TERMS)
+        if along is None and small and len(self.formula.reductions) == 1:
+            yield from (self.at(dict(zip(x.axes, point, strict=True))) for point in product(*map(range, counts)))
+            return
+        with ExitStack() as loops:
+            scope, outer = self, [axis for axis in x.axes if axis is not along]
+            for position, axis in enumerate(outer):
+                scope = scope.at({axis: loops.enter_context(loop(extents[axis]))})
+                scope.hoist(x.body, outer[position + 1 :] + ([along] if along else []))
+            if along is None:
+                yield scope
+            else:
+                for start, active in vector_steps(extents[along], lanes):
+                    yield scope.vector(along, start, lanes, active)
+
+
+def widest_run(axis: Symbol, lanes: int) -> int:
+    """Several registers at a time, where they divide the axis well: one sum alone waits on its own latency."""
+    extent = likely_extent(axis)
+    options = (4 * lanes, 2 * lanes) if isinstance(axis.last, int) else (2 * lanes,)
+    return next((width for width in options if -extent % width <= extent // 8), lanes)
+
+
+def _lane(lanes: int) -> Symbol:
+    return sym.symbol("lane", 0, lanes - 1, Scope)
+
+
+def _fits_int32(dim: Dim) -> bool:
+    low, high = sym.interval(dim)
+    calls = [atom for atom in dim.atoms if isinstance(atom, sym.Call)] if isinstance(dim, sym.Sym) else []
+    return max(-low, high) < 2**31 and all(_fits_int32(call.left) and _fits_int32(call.right) for call in calls)
+
+
+def _floor_div(a: e.Operand, divisor: e.Operand) -> Expr:
+    dtype: DType = next(x.dtype for x in (a, divisor) if isinstance(x, Expr))
+    a = e.as_expr(a, dtype)
+    if isinstance(divisor, int) and divisor.bit_count() == 1:
+        return a >> divisor.bit_length() - 1
+    return e.select(a < 0, a - divisor + 1, a) / divisor
+
+
+def read(tensor: Tensor, index: Sequence[Dim], axis: int | None = None, lanes: int = 1, active: Dim | None = None) -> Expr:
+    """For kernels written by hand: one element in the tensor's own type, or a vector of them along `axis`."""
+    formula = Formula(tensor)
+    scope = Scope(formula, lanes).at(dict(zip(formula.axes, index, strict=True)))
+    if axis is not None:
+        scope = scope.vector(formula.axes[axis], index[axis], lanes, lanes if active is None else active)
+    return e.splat(scope.value(formula.root), lanes)

@@ -1,0 +1,165 @@
+"""The generic schedule: it makes a vectorised loop nest of any index expression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tensmith import sym
+from tensmith.compute.formula import Formula, access_cost, likely_extent, operation_cost, share_of_vector
+from tensmith.compute.lower import Scope, widest_run
+from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
+from tensmith.compute.tensor import Read, Tensor, dims_in
+from tensmith.compute.view import View, index_of
+from tensmith.loops.builder import Pointer, local, loop
+from tensmith.loops.vectors import lane_mask, transposed, vector_steps
+from tensmith.sym import Dim, Symbol
+
+
+class Schedule:
+    """Loops follow the output's layout, except that those which a reduction depends on go outside the others.
+
+    Whatever does not change with the inner loops is computed before them, so a softmax or a normalisation finds its
+    row's statistics once.
+    """
+
+    def __init__(self, tensor: Tensor, output: View, lanes: int) -> None:
+        self.formula = formula = Formula(tensor)
+        self.output, self.native_lanes = output, lanes
+        self.offset = output.offset_of(index_of(formula.axes))
+        self.reduced = frozenset[Symbol]().union(*(formula.uses[x] for x in formula.reductions))
+        self.order = sorted(formula.axes, key=lambda axis: (axis not in self.reduced, -_spacing(self.offset, axis)))
+        self.region = whole(tensor.shape)
+        self.along = min([None, *reversed(formula.vectorisable(self.order))], key=self._cost)
+        self.across, self.turned = self._transposition(self.along)
+
+    def _cost(self, along: Symbol | None) -> float:
+        lanes, elements = self.native_lanes, math.prod(map(likely_extent, self.formula.axes))
+        store = 1 if along is None else share_of_vector(along, lanes) * access_cost(sym.stride(self.offset, along), lanes)
+        return self.formula.vector_cost(self.formula.root, along, lanes, self._transposition(along)[1]) + elements * store
+
+    def _transposition(self, along: Symbol | None) -> tuple[Symbol | None, list[Read]]:
+        """Reads that are scattered along the lanes but adjacent along another axis can be loaded as squares."""
+        if along is None or self.formula.reductions:
+            return None, []
+        offsets, lanes = self.formula.offsets, self.native_lanes
+        scattered = [x for x in self.formula.plain_reads if access_cost(sym.stride(offsets[x], along), lanes) > lanes]
+        for axis in self.order:
+            turned = [x for x in scattered if sym.stride(offsets[x], axis) == 1]
+            if turned and axis is not along and likely_extent(axis) > 2:
+                return axis, turned
+        return None, []
+
+    def merge_axes(self) -> None:
+        """Runs neighbouring axes as one loop where every address allows, so that a short axis wastes no lanes."""
+        inner = self.order[-1] if self.order else None
+        if self.formula.reductions or self.across or inner is None:
+            return
+        spans = dict(zip(self.formula.axes, self.region, strict=True))
+        offsets = [self.offset, *self.formula.offsets.values()]
+        used_as_values = sym.free(*(d for x in self.formula.nodes if not isinstance(x, Read) for d in dims_in(x)))
+        real = [axis for axis in self.order if axis.last != 0]
+        for outer in reversed(real[:-1]):
+            strides = [(self.formula.stride(o, outer), self.formula.stride(o, real[-1])) for o in offsets]
+            even = all(a is not None and b is not None and a == b * spans[real[-1]].size for a, b in strides)
+            if not even or not used_as_values.isdisjoint([outer, real[-1]]):
+                break
+            spans[real[-1]], spans[outer] = Span.whole(spans[real[-1]].size * spans[outer].size), Span.whole(1)
+            self.along = real[-1]
+        self.region = tuple(spans.values())
+
+    def tiling(self, work: int) -> Tiling:
+        """Tiles of about `work` operations. Axes that share a reduction stay whole, or each tile would repeat it."""
+        formula, cuts = self.formula, dict[Symbol, Cut]()
+        sizes = {axis: span.size for axis, span in zip(formula.axes, self.region, strict=True)}
+        terms = (math.prod(map(likely_extent, formula.uses[x] - set(formula.axes))) for x in formula.nodes)
+        inside: Dim = max(1, sum(operation_cost(x) * n for x, n in zip(formula.nodes, terms, strict=True) if n == 1))
+        shared = [axis for axis in self.order if formula.reductions and axis not in self.reduced]
+        inside = inside * sym.product(sizes[axis] for axis in shared) + self._reduction_work()
+        for axis in reversed(self.order):
+            granule = self._width() if axis in (self.along, self.across) else 1
+            if axis in shared:
+                cuts[axis] = Cut()
+            else:
+                cuts[axis] = Cut(sym.maximum(work // inside, granule), granule)
+                inside = inside * sizes[axis]
+        return Tiling(tuple(cuts[axis] for axis in formula.axes), tuple(map(formula.axes.index, self.order)))
+
+    def _reduction_work(self) -> int:
+        inner = ((x, self.formula.uses[x] - set(self.formula.axes)) for x in self.formula.nodes)
+        return sum(operation_cost(x) * math.prod(map(likely_extent, axes)) for x, axes in inner if axes)
+
+    def _width(self) -> int:
+        if self.along is not None and self.along in self.reduced:
+            return min(widest_run(self.along, self.native_lanes), 2 * self.native_lanes)
+        return self.native_lanes
+
+    def compute(self, region: Region) -> None:
+        spans = dict(zip(self.formula.axes, region, strict=True))
+        squares = [self.along, self.across] if self.along and self.across else []
+        order = [axis for axis in self.order if axis not in squares] + squares[::-1]
+        self._nest(Scope(self.formula, self.native_lanes), order, spans)
+
+    def _nest(self, scope: Scope, axes: Sequence[Symbol], spans: dict[Symbol, Span]) -> None:
+        scope.hoist(self.formula.root, axes)
+        if not axes:
+            scope.store(self.output.base, self.offset, scope.value(self.formula.root))
+            return
+        axis, span = axes[0], spans[axes[0]]
+        if axis is self.across and self.along:
+            self._squares(scope, axis, self.along, spans)
+        elif axis is self.along:
+            for start, active in vector_steps(span.size, self._width()):
+                self._nest(scope.vector(axis, span.start + start, self._width(), active), axes[1:], spans)
+        else:
+            with loop(span.size, span.start) as index:
+                self._nest(scope.at({axis: index}), axes[1:], spans)
+
+    def _squares(self, scope: Scope, across: Symbol, along: Symbol, spans: dict[Symbol, Span]) -> None:
+        lanes = self.native_lanes
+        with ExitStack() as loops:
+            corner, sizes = {}, {}
+            for axis in (across, along):
+                start = loops.enter_context(loop(sym.ceil_div(spans[axis].size, lanes))) * lanes
+                corner[axis], sizes[axis] = spans[axis].start + start, sym.minimum(spans[axis].size - start, lanes)
+            squares = {x: self._turn(scope, x, corner, sizes, along, across) for x in self.turned}
+            with loop(sizes[across]) as row:
+                inner = scope.at({across: corner[across] + row}).vector(along, corner[along], lanes, sizes[along])
+                inner.values.update({x: (square + row * lanes).load(lanes) for x, square in squares.items()})
+                self._nest(inner, [], spans)
+
+    def _turn(
+        self, scope: Scope, x: Read, corner: dict[Symbol, Dim], sizes: dict[Symbol, Dim], along: Symbol, across: Symbol
+    ) -> Pointer:
+        assert isinstance(x.source, View)
+        lanes, square = self.native_lanes, local(x.dtype, self.native_lanes, self.native_lanes)
+        mask, rows = lane_mask(sizes[across], lanes), []
+        full = lane_mask(sizes[along], lanes) is None
+        for row in range(lanes):  # past the end, the last row is read again
+            index = {**scope.bound, **corner, along: corner[along] + (row if full else sym.minimum(row, sizes[along] - 1))}
+            rows.append((x.source.base + sym.substitute(self.formula.offsets[x], index)).load(lanes, mask))
+        for row, column in enumerate(transposed(rows)):
+            (square + row * lanes).store(column)
+        return square
+
+
+def _spacing(offset: Dim, axis: Symbol) -> float:
+    """How far the first step along `axis` moves, with open sizes taken to be large. It ranks axes as a layout does."""
+    if axis not in sym.free(offset):
+        return math.inf
+
+    def at(step: int) -> int:
+        return int(sym.evaluate(offset, lambda s: step if s is axis else min(s.interval[1], 64) if s.source is None else 0))
+
+    return abs(at(1) - at(0)) or math.inf
+
+
+def axes_by_spacing(offset: Dim, axes: Sequence[Symbol]) -> tuple[int, ...]:
+    """The positions of `axes`, from the one that moves `offset` most to the one that moves it least."""
+    return tuple(sorted(range(len(axes)), key=lambda position: -_spacing(offset, axes[position])))
+
+
+def fill(tensor: Tensor, output: View, region: Region, lanes: int) -> None:
+    """Computes a region of `tensor` into `output`."""
+    Schedule(tensor, output, lanes).compute(region)

@@ -1,0 +1,1 @@
+"""Workloads, config spaces, records and dispatch contexts."""

@@ -1,0 +1,46 @@
+"""What a kernel is asked to compute, as plain data that can be logged and compared."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Knob = int | bool | str
+
+
+@dataclass(frozen=True)
+class Operand:
+    """None in `shape` is a size known only at run time."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    constant: bool = False
+
+    def __str__(self) -> str:
+        shape = "x".join("?" if size is None else str(size) for size in self.shape)
+        return f"{'const ' * self.constant}{self.dtype}[{shape}]"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """It is taken from the simplified graph, so fusion and layouts never change it."""
+
+    op: str
+    attributes: tuple[tuple[str, str], ...]
+    operands: tuple[Operand, ...]
+
+    def __str__(self) -> str:
+        return f"{self.op}({', '.join([*map(str, self.operands), *(f'{k}={v}' for k, v in self.attributes)])})"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An implementation and the values of its knobs. `source` says who proposed it."""
+
+    implementation: str
+    config: Mapping[str, Knob]
+    source: str = field(default="default", compare=False)
+
+    def __hash__(self) -> int:
+        return hash((self.implementation, frozenset(self.config.items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.implementation, *(f"{knob}={value}" for knob, value in self.config.items())])

@@ -1,0 +1,42 @@
+"""How to run an operator fast: each kernel beside its config, its default and its search space."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from tensmith.dispatch.workload import Choice
+from tensmith.errors import ConfigError, UnsupportedError
+from tensmith.kernels.base import Kernel, Problem
+from tensmith.kernels.generic import Generic
+from tensmith.kernels.nonzero import NonZeroKernel
+
+KERNELS: list[type[Kernel[Any, Any]]] = [
+    Generic,
+    NonZeroKernel,
+]
+
+
+def kernels_for(problem: Problem[Any]) -> list[type[Kernel[Any, Any]]]:
+    """Those that can run the problem, the default first."""
+    able = [kernel for kernel in KERNELS if isinstance(problem.op, kernel.runs) and kernel.accepts(problem)]
+    if not able:
+        raise UnsupportedError(f"no kernel runs {problem.workload}")
+    return sorted(able, key=lambda kernel: -kernel.preference(problem))
+
+
+def default_choice(problem: Problem[Any], kernel: type[Kernel[Any, Any]] | None = None) -> Choice:
+    kernel = kernel or kernels_for(problem)[0]
+    return Choice(kernel.name, asdict(kernel.default(problem)))
+
+
+def instantiate(problem: Problem[Any], choice: Choice) -> Kernel[Any, Any]:
+    """Raises ConfigError if the choice is not valid for the problem."""
+    able = {kernel.name: kernel for kernel in kernels_for(problem)}
+    if choice.implementation not in able:
+        raise ConfigError(f"{choice.implementation!r} does not run {problem.workload}; these do: {', '.join(able)}")
+    kernel = able[choice.implementation]
+    default = kernel.default(problem)
+    wanted = {field.name: type(getattr(default, field.name)) for field in fields(default)}
+    if {knob: type(value) for knob, value in choice.config.items()} != wanted:
+        knobs = ", ".join(f"{knob} ({kind.__name__})" for knob, kind in wanted.items())
+        raise ConfigError(f"{kernel.name!r} has the knobs {knobs or 'none'}, which {dict(choice.config)} does not match")
+    return kernel(problem, type(default)(**choice.config))

@@ -1,0 +1,172 @@
+"""What an implementation of an operator has to provide, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from tensmith import sym
+from tensmith.compute.tensor import Tensor, flatten
+from tensmith.compute.view import Layout, View
+from tensmith.dispatch.workload import Knob, Operand, Workload
+from tensmith.dtypes import Array, DType, int64, uint8
+from tensmith.errors import ConfigError
+from tensmith.graph import Op, TensorType
+from tensmith.graph.op import symbols_of
+from tensmith.loops.builder import Pointer, when
+from tensmith.loops.expr import Expr, equal, offset_by
+from tensmith.runtime.abi import ALIGNMENT, SCRATCH_HEADER
+from tensmith.sym import Dim, Symbol
+from tensmith.target import Target
+
+CACHE_LINE = 64
+_UNHINTED_SIZE = 64
+
+Space = Mapping[str, Sequence[Knob]]
+C = TypeVar("C")
+O = TypeVar("O", bound=Op)  # noqa: E741
+
+
+@dataclass(frozen=True)
+class Problem(Generic[O]):
+    """One node to run on one target. `sizes` holds likely values of open sizes; they steer choices, never results."""
+
+    op: O
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    constant: tuple[bool, ...]
+    target: Target
+    sizes: Mapping[Symbol, int] = field(default_factory=dict, compare=False)
+
+    @property
+    def output(self) -> TensorType:
+        return self.outputs[0]
+
+    def likely(self, dim: Dim) -> int:
+        return max(1, likely_size(dim, self.sizes))
+
+    @property
+    def workload(self) -> Workload:
+        operands = (
+            Operand(x.dtype.name, tuple(n if isinstance(n, int) else None for n in x.shape), constant)
+            for x, constant in zip(self.inputs, self.constant, strict=True)
+        )
+        attributes = ((name, _anonymous(value)) for name, value in self.op.attributes().items())
+        return Workload(self.op.name, tuple(attributes), tuple(operands))
+
+
+def likely_size(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
+    return int(sym.evaluate(dim, lambda symbol: sizes.get(symbol, _UNHINTED_SIZE)))
+
+
+def _anonymous(attribute: object) -> str:
+    """What a model calls its open sizes is no part of a workload."""
+    text = str(attribute)
+    for symbol in sorted(symbols_of(attribute), key=lambda symbol: -len(symbol.name)):
+        text = text.replace(symbol.name, "?")
+    return text
+
+
+class Scratch:
+    """A thread's own memory during one launch. What a task leaves there, the thread's next task finds."""
+
+    def __init__(self, base: Expr) -> None:
+        self._base, self._tags = base, 0
+        self.size: Dim = SCRATCH_HEADER
+
+    def take(self, dtype: DType, count: Dim) -> Pointer:
+        """`count` may depend on the model's sizes, but not on a loop."""
+        start, self.size = self.size, self.size + sym.round_up(count * dtype.size, ALIGNMENT)
+        return Pointer(offset_by(self._base, start), dtype)
+
+    @contextmanager
+    def unless_held(self, *dims: Dim) -> Iterator[None]:
+        """Skips the block if this thread last ran it with the same tiles. `dims` are all that the block depends on."""
+        tiles = sorted((s for s in sym.free(*dims) if s.source is sym.fresh_symbol), key=lambda symbol: symbol.name)
+        assert self._tags < SCRATCH_HEADER // int64.size
+        tag, self._tags = Pointer(self._base, uint8).of(int64) + self._tags, self._tags + 1
+        key = flatten([tile - tile.first for tile in tiles], [tile.last - tile.first + 1 for tile in tiles]) + 1
+        with when(~equal(tag.load(), key)):
+            yield
+            tag.store(key)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A grid of independent tasks. `body` traces one of them from its number and its thread's scratch."""
+
+    tasks: Dim
+    body: Callable[[Dim, Scratch], None]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """A kernel's data. Inputs may have any layout, or be views that are not stored at all: see `compute.lower.read`."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[View]
+    packed: Mapping[int, Pointer]  # by input number
+    temporaries: Sequence[View]
+    sizes: Pointer  # one int64 for each symbol that the operator binds
+    epilogue: Callable[[Tensor], Tensor]  # from the operator's result to what is stored
+
+
+@dataclass(frozen=True)
+class NoKnobs:
+    pass
+
+
+class Kernel(Generic[O, C]):
+    """One way to run an operator, with one config: a frozen dataclass of knobs."""
+
+    name: ClassVar[str]
+    runs: ClassVar[type[Op] | tuple[type[Op], ...]]
+
+    def __init__(self, problem: Problem[O], config: C) -> None:
+        """Raises ConfigError for a config that cannot work. One that is merely slow is accepted."""
+        self.problem, self.config, self.op, self.target = problem, config, problem.op, problem.target
+
+    @classmethod
+    def accepts(cls, problem: Problem[O]) -> bool:
+        return True
+
+    @classmethod
+    def preference(cls, problem: Problem[O]) -> int:
+        """Of the kernels that accept a problem, the default is the one that prefers it most."""
+        return 1
+
+    @classmethod
+    def default(cls, problem: Problem[O]) -> C:
+        config: Any = NoKnobs()
+        return config  # type: ignore[no-any-return]
+
+    @classmethod
+    def space(cls, problem: Problem[O]) -> Space:
+        """The values worth measuring for each knob, in their natural order."""
+        return {}
+
+    def layout(self) -> Layout | None:
+        """The layout of the output, or None if any will do."""
+        return None
+
+    def packing(self) -> Mapping[int, Callable[[Array], Array]]:
+        """How to rearrange constant inputs while compiling, by input number."""
+        return {}
+
+    def temporaries(self) -> Sequence[TensorType]:
+        """Buffers that all tasks share, and that last from the first launch to the last."""
+        return ()
+
+    def measure(self, operands: Operands) -> Iterable[Launch]:
+        """For an operator that binds sizes: launches that write `operands.sizes`. The outputs do not exist yet."""
+        return ()
+
+    def launches(self, operands: Operands) -> Iterable[Launch]:
+        raise NotImplementedError
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ConfigError(problem)

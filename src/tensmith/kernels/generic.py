@@ -1,0 +1,60 @@
+"""The kernel that every operator with an index expression has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensmith.compute.schedule import Schedule
+from tensmith.compute.tensor import Tensor
+from tensmith.compute.view import View
+from tensmith.dtypes import float32
+from tensmith.graph import Kind, Op
+from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Scratch, Space, require
+from tensmith.sym import Dim
+from tensmith.target import Target
+
+_TASK_WORK = 1 << 15  # about a microsecond, which is what handing a task to another thread costs
+
+
+@dataclass(frozen=True)
+class GenericConfig:
+    work: int  # scalar operations in a task
+
+
+class Generic(Kernel[Op, GenericConfig]):
+    name, runs = "generic", Op
+
+    def __init__(self, problem: Problem[Op], config: GenericConfig) -> None:
+        super().__init__(problem, config)
+        require(config.work > 0, "a task needs some work")
+
+    @classmethod
+    def accepts(cls, problem: Problem[Op]) -> bool:
+        return problem.op.kind != Kind.OPAQUE
+
+    @classmethod
+    def preference(cls, problem: Problem[Op]) -> int:
+        return 0
+
+    @classmethod
+    def default(cls, problem: Problem[Op]) -> GenericConfig:
+        return GenericConfig(_TASK_WORK)
+
+    @classmethod
+    def space(cls, problem: Problem[Op]) -> Space:
+        return {"work": [_TASK_WORK // 4, _TASK_WORK, _TASK_WORK * 4, _TASK_WORK * 16]}
+
+    def launches(self, operands: Operands) -> Iterator[Launch]:
+        result = operands.epilogue(self.op.tensor(self.problem.output, *operands.inputs))
+        yield computing(result, operands.outputs[0], self.target, self.config.work)
+
+
+def computing(tensor: Tensor, output: View, target: Target, work: int = _TASK_WORK) -> Launch:
+    """The launch that stores every element of `tensor` in `output`."""
+    schedule = Schedule(tensor, output, target.lanes(float32))
+    schedule.merge_axes()
+    tiling = schedule.tiling(work)
+
+    def body(task: Dim, scratch: Scratch) -> None:
+        schedule.compute(tiling.tile(schedule.region, task))
+
+    return Launch(tiling.count(schedule.region), body)

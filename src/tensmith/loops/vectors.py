@@ -1,0 +1,74 @@
+"""Building blocks for vector code: tails, strided access, sums across lanes, transposition."""
+
+from collections.abc import Iterator, Sequence
+
+from tensmith import sym
+from tensmith.dtypes import bool_, int32, int64
+from tensmith.loops.builder import Pointer, loop, when
+from tensmith.loops.expr import Expr, apply, cast, const, equal, less, select, shuffle, splat
+from tensmith.sym import Dim
+
+_SHUFFLED_STRIDE = 4  # up to here, loading whole vectors and picking lanes beats a gather
+
+
+def lane_mask(active: Dim, lanes: int) -> Expr | None:
+    """The mask of the first `active` lanes, or None if that is always all of them."""
+    if isinstance(active, int):
+        return None if active >= lanes else const(tuple(lane < active for lane in range(lanes)), bool_)
+    if sym.at_most(lanes, active) or min(sym.possible_values(active) or [0]) >= lanes:
+        return None
+    return const(tuple(range(lanes)), int32) < cast(sym.clamp(active, 0, lanes), int32)
+
+
+def vector_steps(count: Dim, lanes: int) -> Iterator[tuple[Dim, Dim]]:
+    """Covers `count` elements with (start, active lanes): a loop over whole vectors, then what is left."""
+    whole, rest = count // lanes, count % lanes
+    if sym.possible_values(whole) != [0]:
+        with loop(whole) as step:
+            yield step * lanes, lanes
+    if (rests := sym.possible_values(rest)) != [0]:
+        with when(less(0, rest)):
+            yield whole * lanes, rests[-1] if rests and len(set(rests) - {0}) == 1 else rest
+
+
+def _spread(stride: Dim, lanes: int) -> Expr:
+    if isinstance(stride, int):
+        return const(tuple(lane * stride for lane in range(lanes)), int32 if abs(stride) * lanes < 2**31 else int64)
+    return const(tuple(range(lanes)), int64) * stride
+
+
+def load_strided(first: Pointer, stride: Dim, lanes: int, mask: Expr | None) -> Expr:
+    """A stride of 0 gives a scalar."""
+    if stride in (0, 1):
+        return first.load(lanes, mask) if stride == 1 else first.load()
+    everywhere = splat(const(True, bool_), lanes) if mask is None else mask
+    if sym.interval(stride) == (0, 1):  # an operand that may or may not be broadcast
+        return select(equal(stride, 1), first.load(lanes, everywhere & equal(stride, 1)), first.load())
+    if isinstance(stride, int) and abs(stride) <= _SHUFFLED_STRIDE:
+        low = min(0, stride * (lanes - 1))
+        picks = [lane * stride - low for lane in range(lanes)]
+        wanted = [picks.index(i) if i in picks else lanes for i in range(lanes * abs(stride))]
+        wide = (first + low).load(len(wanted), shuffle(everywhere, splat(const(False, bool_), lanes), wanted))
+        return shuffle(wide, wide, picks)
+    return first.load(lanes, mask, _spread(stride, lanes))
+
+
+def store_strided(first: Pointer, stride: Dim, value: Expr, mask: Expr | None) -> None:
+    first.store(value, mask, None if stride == 1 or value.lanes == 1 else _spread(stride, value.lanes))
+
+
+def across_lanes(op: str, x: Expr) -> Expr:
+    """Combines the lanes of a vector, a power of two of them, into a scalar."""
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = apply(op, shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
+    return x
+
+
+def transposed(rows: Sequence[Expr]) -> list[Expr]:
+    """The columns of a square of vectors, by interleaving the two halves once for each bit of their number."""
+    n, result = len(rows), list(rows)
+    halves = [[start + i // 2 + i % 2 * n for i in range(n)] for start in (0, n // 2)]
+    for _ in range(n.bit_length() - 1):
+        result = [shuffle(result[i], result[i + n // 2], picks) for i in range(n // 2) for picks in halves]
+    return result

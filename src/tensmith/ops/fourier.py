@@ -158,7 +158,11 @@ def _by_convolution(x: Value, bins: Dim, sign: int) -> Value:
     spread = forward(_fitted(_times(x, chirp(iota(length), sign)), padded))
     response = forward(unsqueeze(chirp(minimum(iota(padded), sub(padded, iota(padded))), -sign), [0]))
     convolved = mul(forward(mul(_times(spread, response), conjugate)), div(conjugate, padded))
-    return _times(narrow(convolved, 1, 0, bins), chirp(iota(bins), sign))
+    y = _times(narrow(convolved, 1, 0, bins), chirp(iota(bins), sign))
+    if x.shape[2] == 2:
+        return y
+    # The frequencies of a real signal that are their own mirror images are real, not merely within rounding of it.
+    return where(less(iota(2), _copies(length, unsqueeze(iota(bins), [1]))), y, 0)
 
 
 def _times(a: Value, b: Value) -> Value:

@@ -52,11 +52,11 @@ def sort_keys(x: Expr, *, descending: bool = False) -> Expr:
 def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     """(elements, their indices), in order. With the size of the axis as `count`, it is a stable sort."""
     axis = normal_axis(axis, x.rank)
-    x = swap_axes(x, axis)
+    x = swap_axes(x, axis, -1)
     rows, size = sym.product(x.shape[:-1]), x.shape[-1]
     indices = apply(Smallest(count), reshape(sort_keys(x, descending=largest), (rows, size)))
     indices = reshape(indices, (*x.shape[:-1], count))
-    return swap_axes(gather_elements(x, indices, -1), axis), swap_axes(indices, axis)
+    return swap_axes(gather_elements(x, indices, -1), axis, -1), swap_axes(indices, axis, -1)
 
 
 class Unique(NamedTuple):

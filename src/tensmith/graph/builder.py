@@ -114,7 +114,7 @@ def named(name: str) -> Iterator[None]:
 
 def constant(data: npt.ArrayLike, dtype: DType | None = None) -> Value:
     """The graph keeps the array itself, not a copy."""
-    array = np.asarray(data, dtype and dtype.numpy)
+    array = np.asarray(data, dtype.numpy if dtype else None)
     return Value(TensorType(as_dtype(array.dtype), array.shape), data=array)
 
 
@@ -159,7 +159,7 @@ def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
 
 def _fold(op: Op, inputs: Sequence[Value], output: TensorType) -> Value | None:
     if output.size == 0 and all(isinstance(n, int) for n in output.shape):
-        return constant(np.empty(output.shape, output.dtype.numpy))  # type: ignore[arg-type]
+        return constant(np.empty(output.shape, output.dtype.numpy))
     if (array := fold_constant(op, inputs, output)) is not None:
         return constant(array)
     if (values := fold_sizes(op, inputs, output)) is not None:

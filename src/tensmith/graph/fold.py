@@ -130,7 +130,7 @@ def _symbolic(x: Expr, bound: dict[Symbol, Dim]) -> Dim:
         case Read(source=np.ndarray() as array):
             index = [resolve(i) for i in x.index]
             _require(all(isinstance(i, int) and 0 <= i < n for i, n in zip(index, array.shape, strict=True)))
-            return _whole(array[tuple(index)])  # type: ignore[index]
+            return _whole(array[tuple(index)])  # type: ignore[arg-type]
         case Guard():
             _require(isinstance(condition := _symbolic(x.condition, bound), int))
             return _symbolic(x.then if condition else x.otherwise, bound)

@@ -68,5 +68,5 @@ def pad(x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: PadMode = "
     for axis, size in enumerate(x.shape):
         front, back = (sym.maximum(-amounts[axis], 0) for amounts in (before, after))
         x = narrow(x, axis, front, size - front - back)
-    added = (tuple(sym.maximum(amount, 0) for amount in amounts) for amounts in (before, after))
-    return apply(Pad(*added, mode=mode), x)  # type: ignore[misc]
+    before, after = (tuple(sym.maximum(amount, 0) for amount in amounts) for amounts in (before, after))
+    return apply(Pad(before, after, mode), x)

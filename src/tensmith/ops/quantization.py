@@ -34,6 +34,6 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     low = minimum(reduce("min", x, range(x.rank), keepdims=False), 0)
     high = maximum(reduce("max", x, range(x.rank), keepdims=False), 0)
     span = sub(high, low)
-    scale = div(where(equal(span, 0), 1, span), uint8.highest)
+    scale = where(equal(span, 0), 1, div(span, uint8.highest))
     zero = quantize(neg(low), scale, None, uint8)
     return quantize(x, scale, zero, uint8), scale, zero

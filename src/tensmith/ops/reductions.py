@@ -1,7 +1,7 @@
 """Reductions, and the softmax and normalisations made of them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +14,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import abs_, add, div, equal, exp, is_nan, mul, or_, power, sqrt, sub, where
 from tensmith.ops.elementwise import cast, widen
-from tensmith.ops.transcendental import log
+from tensmith.ops.transcendental import log, log1p
 from tensmith.ops.views import iota_along, normal_axis, replaced, require, reshape, squeeze
 from tensmith.sym import Shape
 
@@ -73,7 +73,24 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 def log_softmax(x: Value, axis: int = -1) -> Value:
     shifted = sub(widen(x), reduce("max", widen(x), [axis]))
-    return cast(sub(shifted, log(reduce("add", exp(shifted), [axis]))), x.dtype)
+    return cast(sub(shifted, _log_normalizer(shifted, [axis])), x.dtype)
+
+
+def _log_normalizer(shifted: Value, axes: Sequence[int]) -> Value:
+    """log(sum(exp(shifted))), where the maximum is 0. Its term of 1 is kept apart, or it would swamp the small ones."""
+    is_largest = equal(shifted, 0)
+    ties = sub(reduce("add", cast(is_largest, shifted.dtype), axes), 1)
+    return log1p(add(reduce("add", where(is_largest, 0, exp(shifted)), axes), ties))
+
+
+def careful_log(x: Value) -> Value:
+    """`log`, but as accurate as `log_softmax` where a model spells that out: log(sum(exp(y - max(y))))."""
+    if isinstance(x.op, Reduce) and x.op.combine == "add" and exp.made(x.inputs[0]):
+        (shifted,) = x.inputs[0].inputs
+        y, largest = shifted.inputs if sub.made(shifted) else (x, x)
+        if largest.op == Reduce("max", x.op.axes) and largest.inputs == (y,):
+            return cast(_log_normalizer(widen(shifted), x.op.axes), x.dtype)
+    return log(x)
 
 
 def as_real(x: Value) -> Value:

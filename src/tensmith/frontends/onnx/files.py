@@ -66,7 +66,7 @@ def map_file(path: Path) -> memoryview:
 
 def _parse(data: memoryview, name: str) -> ModelProto:
     try:
-        return _checked(ModelProto.FromString(data), name)  # type: ignore[arg-type]
+        return _checked(ModelProto.FromString(data), name)
     except DecodeError:
         raise ModelError(f"{name} is not an ONNX model, or is truncated: download or export it again") from None
 

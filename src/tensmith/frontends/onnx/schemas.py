@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs, helper
 
@@ -23,7 +24,9 @@ def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 
 class Schema:
-    def __init__(self, schema: defs.OpSchema, opset: int) -> None:
+    """Wraps onnx's OpSchema, whose every attribute is slow to read."""
+
+    def __init__(self, schema: Any, opset: int) -> None:
         self._schema, self._opset = schema, opset
         self.version = schema.since_version
         self.has_body = schema.has_function or schema.has_context_dependent_function
@@ -55,17 +58,16 @@ class Schema:
         """The operator in terms of others. Some bodies depend on the node's attributes and input types."""
         schema = self._schema
         if schema.has_context_dependent_function:
-            version = self._nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+            version = self._nearest(schema.context_dependent_function_opset_versions)
             types = [_type_proto(value).SerializeToString() for value in inputs]
-            text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                version, node.SerializeToString(), types
-            )
+            text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
         else:
-            version = self._nearest(schema.function_opset_versions)  # type: ignore[attr-defined]
-            text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+            version = self._nearest(schema.function_opset_versions)
+            text = schema.get_function_with_opset_version(version)
         if not text:
             raise ModelError("the specification does not define it for these attributes and inputs")
-        return FunctionProto.FromString(text)
+        function: FunctionProto = FunctionProto.FromString(text)
+        return function
 
     def _nearest(self, versions: Sequence[int]) -> int:
         return max((version for version in versions if version <= self._opset), default=min(versions))

@@ -12,7 +12,7 @@ from tensmith.frontends.onnx.files import OnnxFile, map_file
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.graph import TensorType
 
-ELEMENT_TYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
+ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
 _MOST_SPARSE = 1 << 31  # elements of a sparse tensor, which a few bytes of file can declare
 
 

@@ -8,14 +8,15 @@ from tensmith import ops
 from tensmith.dtypes import bool_, float64
 from tensmith.frontends.onnx.registry import Node, converter
 from tensmith.graph import Value, constant
+from tensmith.ops.reductions import careful_log
 
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": ops.abs_, "Acos": ops.acos, "Acosh": ops.acosh, "Add": ops.add, "And": ops.and_, "Asin": ops.asin,
     "Asinh": ops.asinh, "Atan": ops.atan, "Atanh": ops.atanh, "BitwiseAnd": ops.and_, "BitwiseNot": ops.not_,
     "BitwiseOr": ops.or_, "BitwiseXor": ops.xor, "Ceil": ops.ceil, "Cos": ops.cos, "Cosh": ops.cosh, "Div": ops.div,
     "Equal": ops.equal, "Erf": ops.erf, "Exp": ops.exp, "Expm1": ops.expm1, "Floor": ops.floor,
-    "HardSwish": ops.hard_swish, "IsNaN": ops.is_nan, "Less": ops.less, "LessOrEqual": ops.less_equal, "Log": ops.log,
-    "Log1p": ops.log1p, "Mish": ops.mish, "Mul": ops.mul, "Neg": ops.neg, "Not": ops.not_, "Or": ops.or_,
+    "HardSwish": ops.hard_swish, "IsNaN": ops.is_nan, "Less": ops.less, "LessOrEqual": ops.less_equal, "Or": ops.or_,
+    "Log": careful_log, "Log1p": ops.log1p, "Mish": ops.mish, "Mul": ops.mul, "Neg": ops.neg, "Not": ops.not_,
     "Pow": ops.power, "PRelu": ops.leaky_relu, "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round_,
     "Sigmoid": ops.sigmoid, "Sign": ops.sign, "Sin": ops.sin, "Sinh": ops.sinh, "Softplus": ops.softplus,
     "Softsign": ops.softsign, "Sqrt": ops.sqrt, "Sub": ops.sub, "Tan": ops.tan, "Tanh": ops.tanh, "Where": ops.where,

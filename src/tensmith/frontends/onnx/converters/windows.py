@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensmith import ops, sym
+from tensmith.errors import UnsupportedError
 from tensmith.frontends.onnx.registry import Node, converter, fixed_size
 from tensmith.graph import Value
 from tensmith.ops import Window
@@ -48,7 +49,15 @@ def _pool_window(node: Node) -> tuple[Window, bool]:
 @converter("AveragePool")
 def _average_pool(node: Node) -> Value:
     window, round_up = _pool_window(node)
-    return ops.average_pool(node[0], window, bool(node.attribute("count_include_pad", 0)), round_up)
+    count_padding = bool(node.attribute("count_include_pad", 0))
+    overhangs = round_up and round_up_windows(window, node[0].shape[2:]) != window
+    if overhangs and count_padding and max(window.dilations) > 1:
+        # Without dilations, PyTorch settles it: taps beyond the padding do not count.
+        raise UnsupportedError(
+            "ONNX's own test and ONNX Runtime disagree on the divisor when ceil_mode, count_include_pad and dilations "
+            "meet: use explicit pads instead of ceil_mode"
+        )
+    return ops.average_pool(node[0], window, count_padding, round_up)
 
 
 @converter("MaxPool", "LpPool")

@@ -1,0 +1,116 @@
+"""Models whose structure depends on an input, as when axes are fed at run time: one build for each case that is met."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from onnx import ModelProto, ValueInfoProto
+
+from tensmith.dtypes import Array
+from tensmith.errors import OpenInputError
+from tensmith.frontends.onnx import OnnxFile, OnnxSource, import_onnx, read_onnx
+from tensmith.frontends.onnx.inputs import Shapes, declared_shape, fed_inputs
+from tensmith.frontends.onnx.tensors import element_type
+from tensmith.graph import Graph
+from tensmith.model import Model
+from tensmith.reports import Profile
+from tensmith.runtime import checks
+from tensmith.runtime.artifact import Artifact, TensorSpec
+from tensmith.runtime.executable import Feeds, check_threads
+from tensmith.target import Target
+
+_MOST_BUILDS = 16
+_ANY_RANK = ("...",)
+
+
+def compile_onnx(
+    source: OnnxSource, shapes: Shapes | None, build: Callable[[Graph], Model], target: Target, threads: int | None
+) -> Model:
+    """What `build` makes of the model, or a SpecializingModel if that has to wait for the inputs."""
+    file = read_onnx(source)
+    try:
+        graph = import_onnx(file, shapes)
+    except OpenInputError as error:
+        return SpecializingModel(file, shapes or {}, error, build, target, threads)
+    del file  # the parsed model holds a second copy of the weights
+    return build(graph)
+
+
+class SpecializingModel(Model):
+    """Compiles on a run, for that run's values or shapes of the deciding inputs. It keeps the latest builds."""
+
+    def __init__(
+        self,
+        file: OnnxFile,
+        shapes: Shapes,
+        cause: OpenInputError,
+        build: Callable[[Graph], Model],
+        target: Target,
+        threads: int | None,
+    ) -> None:
+        self._file = OnnxFile(ModelProto(), file.path)
+        self._file.model.CopyFrom(file.model)  # the caller may go on to change theirs
+        self._shapes, self._build, self._cause = dict(shapes), build, str(cause)
+        self._by_value, self._by_shape = cause.values, cause.shapes
+        self._builds: dict[Hashable, Model] = {}
+        self._lock = threading.Lock()
+        self.target, self.threads = target, check_threads(threads)
+        self.inputs = tuple(_spec(info, shapes) for info in fed_inputs(file.model.graph))
+        self.outputs = tuple(_spec(info, {}) for info in file.model.graph.output)
+        self._names = [spec.name for spec in self.inputs]
+
+    @property
+    def artifact(self) -> Artifact:  # type: ignore[override]
+        advice = "store that input in the model as an initializer" if self._by_value else "fix it with shapes="
+        problem = f"this model is compiled anew for its inputs, so it has no one build. {self._cause}: {advice}"
+        raise OpenInputError(problem, self._by_value, self._by_shape)
+
+    def run(self, inputs: Feeds, out: checks.Out | None = None) -> list[Array]:
+        model, feeds = self._build_for(inputs)
+        return model.run(feeds, out)
+
+    def profile(
+        self, inputs: Feeds | None = None, *, sizes: Mapping[str, int] | None = None, **options: Any
+    ) -> Profile:
+        model, feeds = self._build_for(self._feeds(inputs, sizes))
+        return model.profile(feeds, **options)
+
+    def _build_for(self, inputs: Feeds) -> tuple[Model, dict[str, Array]]:
+        """The build that fits these inputs, and those of them that it still takes."""
+        checks.check_names(self.inputs, inputs)
+        arrays = {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in self.inputs}
+        ranked = [spec for spec in self.inputs if spec.shape != _ANY_RANK]
+        checks.check_shapes(ranked, [arrays[spec.name].shape for spec in ranked])
+        with self._lock:
+            model = self._builds.pop(self._key(arrays), None) or self._build(self._import(arrays))
+            self._builds[self._key(arrays)] = model
+            if len(self._builds) > _MOST_BUILDS:
+                del self._builds[next(iter(self._builds))]
+        return model, {spec.name: arrays[spec.name] for spec in model.inputs}
+
+    def _key(self, arrays: Mapping[str, Array]) -> Hashable:
+        values = tuple((name, arrays[name].shape, arrays[name].tobytes()) for name in sorted(self._by_value))
+        return values, tuple((name, arrays[name].shape) for name in sorted(self._by_shape))
+
+    def _import(self, arrays: Mapping[str, Array]) -> Graph:
+        """Fixing some inputs may bring to light that more decide the structure."""
+        while True:
+            shapes = {**self._shapes, **{name: arrays[name].shape for name in self._by_shape}}
+            try:
+                return import_onnx(self._file, shapes, {name: arrays[name] for name in self._by_value})
+            except OpenInputError as error:
+                if error.values <= self._by_value and error.shapes <= self._by_shape:
+                    raise
+                self._by_value, self._by_shape = self._by_value | error.values, self._by_shape | error.shapes
+
+
+def _spec(info: ValueInfoProto, shapes: Shapes) -> TensorSpec:
+    shape = declared_shape(info)
+    if given := shapes.get(info.name):
+        open_sizes = shape or [f"{info.name}[{axis}]" for axis in range(len(given))]
+        shape = [old if new is None else new for old, new in zip(open_sizes, given, strict=True)]
+    # An output may leave its type to be inferred, which has to wait for a build.
+    dtype = element_type(info.type.tensor_type.elem_type or 1)
+    return TensorSpec(info.name, dtype, _ANY_RANK if shape is None else tuple(shape))

@@ -1,0 +1,234 @@
+"""Files as people have them, broken ones, and the limits."""
+
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+from onnx import TensorProto, helper, numpy_helper
+from onnx_text import floats, model
+
+import tensmith as ts
+from tensmith.errors import InputError, ModelError, UnsupportedError
+from tensmith.frontends.onnx import find_unsupported, import_onnx
+
+X = np.float32([1, 2, 3])
+SCALING = "(float[3] x) => (float[3] y) { y = Mul(x, w) }"
+
+
+def with_external_weights(path, location, graph=SCALING, shape=(3,), offset=0):
+    proto = model(graph)
+    tensor = proto.graph.initializer.add(name="w", data_type=TensorProto.FLOAT, dims=shape)
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    tensor.external_data.add(key="offset", value=str(offset))
+    path.parent.mkdir(exist_ok=True, parents=True)
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def test_an_untidy_file_loads():
+    name = 'scope/ä "b" %0\n'
+    nodes = [
+        helper.make_node("Add", ["wide", name], ["y"]),
+        helper.make_node("Cast", ["half"], ["wide"], to=TensorProto.FLOAT, name=name),
+    ]
+    info = helper.make_tensor_value_info
+    inputs = [info(name, 1, [-1, None, "?", 3]), info("half", TensorProto.FLOAT16, [3]), info("unused", 7, ["?"])]
+    weights = [numpy_helper.from_array(X.astype(np.float16), "half")]
+    outputs = [info("y", 1, None), info(name, 1, None)]
+    graph = helper.make_graph(nodes, "g", inputs, outputs, weights, value_info=[info("wide", 7, [99])])
+    compiled = ts.compile(helper.make_model(graph, opset_imports=[helper.make_opsetid("ai.onnx", 13)]))
+    x = floats(2, 4, 5, 3)
+    y, same = compiled.run({name: x, "unused": np.arange(7)})
+    assert_array_equal(y, x + X)
+    assert_array_equal(same, x)
+    assert not np.shares_memory(same, x)
+
+
+def test_local_functions_take_attributes_defaults_and_optional_inputs():
+    graph = """(float[3] x) => (float y) <float top = {5.0}> { a = my.Outer<gain = 3.0>(x, top) y = my.Outer(a) }
+        <domain: "my", opset_import: ["": 21, "my": 1]>
+        Outer <gain: float = 2.0> (x, top) => (y) { scaled = my.Inner<factor: float = @gain>(x) y = Clip(scaled, , top) }
+        <domain: "my", opset_import: ["": 21]>
+        Inner <factor> (x) => (y) { k = Constant<value_float: float = @factor>() y = Mul(x, k) }"""
+    assert_array_equal(ts.compile(model(graph, imports=', "my": 1'))(X), [6, 10, 10])
+
+
+def test_sparse_weights():
+    proto = model(SCALING)
+    values, indices = numpy_helper.from_array(np.float32([5]), "w"), numpy_helper.from_array(np.int64([1]))
+    proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3]))
+    assert_array_equal(ts.compile(proto)(X), [0, 10, 0])
+
+
+def test_external_weights_at_an_odd_offset(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/w.bin").write_bytes(b"!" + X.tobytes())
+    assert_array_equal(ts.compile(with_external_weights(tmp_path / "m.onnx", "data/w.bin", offset=1))(X), X * X)
+
+
+def test_weights_over_two_gigabytes_are_mapped_and_not_read(tmp_path):
+    rows = 2**28
+    with (tmp_path / "w.bin").open("wb") as file:
+        file.seek((rows - 1) * X.nbytes)
+        file.write(X.tobytes())
+    graph = "(float[3] x) => (float[3] y) <int64 last = {-1}> { row = Gather(w, last) y = Mul(x, row) }"
+    assert_array_equal(ts.compile(with_external_weights(tmp_path / "m.onnx", "w.bin", graph, (rows, 3)))(X), X * X)
+
+
+def test_the_links_of_a_hugging_face_cache_work(tmp_path):
+    with_external_weights(tmp_path / "blobs/1f", "model.onnx_data")
+    (tmp_path / "blobs/2e").write_bytes(X.tobytes())
+    (snapshot := tmp_path / "snapshots/abc").mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../blobs/1f")
+    (snapshot / "model.onnx_data").symlink_to("../../blobs/2e")
+    assert_array_equal(ts.compile(snapshot / "model.onnx")(X), X * X)
+
+
+@pytest.mark.parametrize("location", ["../other.bin", "{}/other.bin", "link"])
+def test_weights_outside_the_folder_are_refused(tmp_path, location):
+    (tmp_path / "other.bin").write_bytes(X.tobytes())
+    path = with_external_weights(tmp_path / "model/m.onnx", location.format(tmp_path))
+    (tmp_path / "model/link").symlink_to(tmp_path / "other.bin")
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        import_onnx(path)
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+
+
+@pytest.mark.parametrize(("contents", "message"), [(None, "missing"), (b"1234", "truncated"), (LFS_POINTER, "Git LFS")])
+def test_a_broken_weights_file_is_named(tmp_path, contents, message):
+    path = with_external_weights(tmp_path / "m.onnx", "w.bin")
+    if contents:
+        (tmp_path / "w.bin").write_bytes(contents)
+    with pytest.raises(ModelError, match=f"w.bin.*{message}"):
+        import_onnx(path)
+    with pytest.raises(ModelError, match="give the model's path"):
+        import_onnx(onnx.load(path, load_external_data=False))
+
+
+def test_a_broken_model_file_is_explained(tmp_path):
+    path, whole = tmp_path / "m.onnx", model("(float[3] x) => (float[3] y) { y = Neg(x) }").SerializeToString()
+    with pytest.raises(ModelError, match="No such file"):
+        import_onnx(path)
+    path.write_bytes(LFS_POINTER)
+    with pytest.raises(ModelError, match="git lfs pull"):
+        import_onnx(path)
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ModelError, match="truncated"):
+            import_onnx(path)
+
+
+def test_damaged_bytes_load_or_raise_a_tensmith_error():
+    graph = """(float[n,2,5,5] x) => (float y) <float[2,2,1,1] w = {1,2,3,4}, int64[2] shape = {0,-1}> {
+        a = Conv<strides=[1,1], pads=[1,0,1,0]>(x, w) b = MaxPool<kernel_shape=[2,2], ceil_mode=1>(a)
+        c = Transpose<perm=[0,2,3,1]>(b) d = Reshape(c, shape) e = Softmax<axis=1>(d) y = Cast<to=10>(e) }"""
+    whole, rng, refused = model(graph).SerializeToString(), np.random.default_rng(0), 0
+    for _ in range(1500):
+        damaged = bytearray(whole)
+        damaged[rng.integers(len(whole))] = rng.choice([0, 1, 2, 7, 127, 255, rng.integers(256)])
+        try:
+            import_onnx(bytes(damaged))
+        except ts.TensmithError:
+            refused += 1
+    assert 500 < refused < 1500
+
+
+def test_everything_unsupported_is_listed_at_once():
+    graph = """(float[3] x, bool c, string[1] text) => (float y) {
+        [first] a = my.Mystery(x) [second] b = my.Mystery(a) [small] f = Cast<to=17>(x)
+        y = If(c) <then_branch = t () => (float r) { [inner] r = SequenceAt(x, x) },
+                   else_branch = e () => (float r) { r = Neg(b) }> }"""
+    proto = model(graph, imports=', "my": 1')
+    assert find_unsupported(proto) == {
+        "tensors of type string": ["text"],
+        "operator my.Mystery": ["first", "second"],
+        "tensors of type float8e4m3fn": ["small"],
+        "operator SequenceAt": ["inner"],
+    }
+    with pytest.raises(UnsupportedError, match=r"(?s)my.Mystery: 'first', 'second'.*SequenceAt: 'inner'"):
+        import_onnx(proto)
+
+
+@pytest.mark.parametrize(("opset", "message"), [(6, "before opset 7"), (99, "opset 99")])
+def test_opsets_out_of_range_are_refused(opset, message):
+    with pytest.raises(UnsupportedError, match=message):
+        import_onnx(model("(float[3] x) => (float y) { y = Add(x, x) }", opset))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("[bad] y = Add(x, z)", "Add node 'bad': shapes .* do not broadcast"),
+        ("y = Add(x, i)", "Add node 'y': input B is int64"),
+        ("y = Exp(i)", "not one of float16"),
+        ("y = Add(x, nowhere)", "nothing in the model gives the value 'nowhere'"),
+        ("a = Neg(y) y = Neg(a)", "depends on its own result"),
+        ("y = Softmax<axis=2>(x)", "axis 2 is out of range"),
+        ("y = Softmax<axis=0.5>(x)", "'axis' must be of type int"),
+        ("y = Concat(x, x)", "'axis' is missing"),
+        ("y = Neg(x, x)", "at most 1"),
+        ("y = DepthToSpace<blocksize=2>(x)", r"inputs \(float32\[3\]\) do not fit"),
+        ("s = Constant<value_ints=[1048576,1048576,2]>() y = ConstantOfShape(s)", "over the limit"),
+        (f"s = Constant<value_ints={[1] * 17}>() y = Expand(x, s)", "17 axes"),
+    ],
+)
+def test_a_faulty_node_is_named(nodes, message):
+    with pytest.raises(ModelError, match=message):
+        import_onnx(model(f"(float[3] x, float[2] z, int64[3] i) => (float y) {{ {nodes} }}"))
+
+
+def _functions(levels, calls):
+    """f0 calls f1 `calls` times, and so on."""
+    text = "(float[3] x) => (float y) { y = my.f0(x) }"
+    for level in range(levels):
+        callee = f"my.f{level + 1}" if level + 1 < levels else "Neg"
+        body = " ".join(f"v{i + 1} = {callee}(v{i})" for i in range(calls))
+        text += f'<domain: "my", opset_import: ["": 21, "my": 1]> f{level} (v0) => (v{calls}) {{ {body} }}'
+    return model(text, imports=', "my": 1')
+
+
+def test_limits_on_nesting_and_nodes():
+    assert len(import_onnx(_functions(20, 1)).nodes) == 1
+    with pytest.raises(UnsupportedError, match="nest more than"):
+        import_onnx(_functions(30, 1))
+    with pytest.raises(UnsupportedError, match="the limit is 1,000,000"):
+        import_onnx(_functions(12, 10))
+
+
+def test_a_large_constant_is_not_folded():
+    graph = import_onnx(model("() => (float y) <int64[2] s = {30000,30000}> { a = ConstantOfShape(s) y = Exp(a) }"))
+    assert graph.outputs[0].data is None
+
+
+def test_a_long_chain_in_reverse_order_takes_linear_work():
+    def calls_to_import(length):
+        proto = model(f"(float[n] v0) => (float v{length}) {{ }}")
+        proto.graph.node.extend(helper.make_node("Tanh", [f"v{i}"], [f"v{i + 1}"]) for i in reversed(range(length)))
+        calls = [0]
+
+        def count(*_):
+            calls[0] += 1
+
+        sys.setprofile(count)
+        try:
+            graph = import_onnx(proto)
+        finally:
+            sys.setprofile(None)
+        assert len(graph.nodes) == length
+        return calls[0]
+
+    assert calls_to_import(20_000) < 11 * calls_to_import(2_000)
+
+
+def test_fixing_a_shape_fixes_every_input_that_shares_its_names():
+    proto = model("(float[n,m] a, float[n,1] b) => (float y) { y = Add(a, b) }")
+    assert [x.shape for x in import_onnx(proto, {"a": (2, 3)}).inputs] == [(2, 3), (2, 1)]
+    assert str(import_onnx(proto, {"a": (None, 3)}).outputs[0].type) == "float32[n, 3]"
+    for shapes in ({"c": (1,)}, {"a": (2,)}, {"b": (2, 2)}, {"a": (2, 3), "b": (4, 1)}, {"a": (-1, 3)}, {"a": 3}):
+        with pytest.raises(InputError):
+            import_onnx(proto, shapes)

@@ -15,6 +15,9 @@ class TensorSpec:
     dtype: DType
     shape: tuple[int | str, ...]
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
 
 @dataclass(frozen=True)
 class KernelInfo:

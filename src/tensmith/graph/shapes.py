@@ -1,0 +1,76 @@
+"""Fixes open dimensions, as the option `shapes` asks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from tensmith import sym
+from tensmith.errors import InputError
+from tensmith.graph.builder import GraphBuilder, apply_many, named
+from tensmith.graph.ir import Graph
+from tensmith.sym import Dim, Sym, Symbol
+
+Shapes = Mapping[str, Sequence[int | str | None]]  # by input; None leaves an axis open, and a name renames it
+
+
+def fit_shape(
+    name: str, declared: Sequence[int | str], shape: Sequence[int | str | None], fixed: dict[str, int | str]
+) -> None:
+    """Notes in `fixed` what `shape` says of each open dimension of the input."""
+    problem = f"input {name!r} cannot have shape {tuple(shape)}: the model takes ({', '.join(map(str, declared))})"
+    if len(shape) != len(declared):
+        raise InputError(problem)
+    for size, wanted in zip(declared, shape, strict=True):
+        if wanted is None or wanted == size:
+            continue
+        valid = isinstance(wanted, str) or (isinstance(wanted, Integral) and 0 <= wanted <= sym.LARGEST)
+        if isinstance(size, int) or not valid:
+            raise InputError(problem)
+        if fixed.setdefault(size, wanted if isinstance(wanted, str) else int(wanted)) != wanted:
+            raise InputError(f"{problem}, and {size!r} is already {fixed[size]}")
+
+
+def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
+    """The graph built again with these shapes, so that whatever follows from them is folded and checked."""
+    inputs = {value.name: value.shape for value in graph.inputs}
+    fixed: dict[str, int | str] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, inputs))}")
+        fit_shape(name, [n if isinstance(n, int) else str(n) for n in inputs[name]], shape, fixed)
+    sizes: dict[Symbol, Dim] = {}
+    for dim in (n for shape in inputs.values() for n in shape if isinstance(n, Sym) and str(n) in fixed):
+        size = fixed[str(dim)]
+        if not isinstance(dim, Symbol):
+            raise InputError(f"the dimension {dim} follows from others: give None for it, and fix those")
+        if isinstance(size, int) and not dim.interval[0] <= size <= dim.interval[1]:
+            raise InputError(f"{dim.name!r} cannot be {size}: the model takes {dim.first} to {dim.last}")
+        sizes[dim] = sym.symbol(size, dim.first, dim.last) if isinstance(size, str) else size
+    return _rebuild(graph, sizes) if sizes else graph
+
+
+def _rebuild(graph: Graph, sizes: Mapping[Symbol, Dim]) -> Graph:
+    sizes = dict(sizes)
+    with GraphBuilder() as builder:
+        new = {value: builder.input(value.name, _with_sizes(value.shape, sizes), value.dtype) for value in graph.inputs}
+        for node in graph.nodes:
+            for bound in node.op.binds:  # their bounds may name the sizes
+                sizes[bound] = sym.symbol(bound.name, *_with_sizes((bound.first, bound.last), sizes), bound.source)
+            with named(node.name):
+                results = apply_many(_with_sizes(node.op, sizes), *(new.get(value, value) for value in node.inputs))
+            new.update(zip(node.outputs, results, strict=True))
+        outputs = {name: new.get(value, value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+        return builder.finish(outputs, graph.metadata)
+
+
+def _with_sizes(x: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+    if isinstance(x, Sym):
+        return sym.substitute(x, sizes)
+    if isinstance(x, Graph):
+        return _rebuild(x, sizes)
+    if isinstance(x, tuple):
+        return tuple(_with_sizes(item, sizes) for item in x)
+    if is_dataclass(x) and not isinstance(x, type):
+        return replace(x, **{field.name: _with_sizes(getattr(x, field.name), sizes) for field in fields(x)})
+    return x

@@ -1,0 +1,129 @@
+"""A compiled model, as users hold it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.dtypes import Array
+from tensmith.errors import InputError, RunError
+from tensmith.reports import Benchmark, Conditions, KernelProfile, Profile
+from tensmith.runtime import checks
+from tensmith.runtime.artifact import Artifact, KernelInfo
+from tensmith.runtime.executable import Executable, Feeds, check_threads
+from tensmith.runtime.samples import sample_inputs
+
+Sizes = Mapping[str, int]
+T = TypeVar("T")
+
+_FEWEST_RUNS = 3
+_WARM_UP_SHARE = 0.2
+
+
+class Model:
+    """Any number of threads may call one model at once."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self.artifact, self.threads = artifact, check_threads(threads)
+        self.inputs, self.outputs, self.target = artifact.inputs, artifact.outputs, artifact.target
+        self._names = [spec.name for spec in artifact.inputs]
+
+    @cached_property
+    def _executable(self) -> Executable:
+        """Loaded on first use, since a model may be compiled for another machine."""
+        return Executable(self.artifact, self.threads)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return f"<Model {inputs} -> {outputs}>"
+
+    def run(self, inputs: Feeds, out: checks.Out | None = None) -> list[Array]:
+        """The outputs in the model's order, as new arrays.
+
+        `out` gives arrays to fill instead: a list in that order, where None asks for a new one, or a dict by name.
+        """
+        return self._executable.run(inputs, out)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Takes inputs by position or by name. A single output comes bare, and several as a list."""
+        if len(inputs) > len(self._names):
+            raise InputError(f"{len(inputs)} inputs were given, but the model takes {len(self._names)}: {self._names}")
+        for name, value in zip(self._names, inputs, strict=False):
+            if name in named:
+                raise InputError(f"input {name!r} was given both by position and by name")
+            named[name] = value
+        results = self._executable.run(named)
+        return results[0] if len(results) == 1 else results
+
+    def benchmark(self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0) -> Benchmark:
+        """Times `run` for about `seconds`. Without `inputs` it makes some, with open dimensions at `sizes`."""
+        feeds = self._feeds(inputs, sizes)
+
+        def timed_run() -> float:
+            start = time.perf_counter()
+            self.run(feeds)
+            return time.perf_counter() - start
+
+        ms = np.array(_repeat(timed_run, seconds)) * 1e3
+        median, least, mean, p90 = map(float, (np.median(ms), ms.min(), ms.mean(), np.percentile(ms, 90)))
+        return Benchmark(median, least, mean, p90, len(ms), self._conditions(feeds))
+
+    def profile(self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0) -> Profile:
+        """Times each kernel within whole runs, and holds it against this machine's peak. Arguments as `benchmark`."""
+        from tensmith.codegen.peak import measure_peak  # running a model needs no code generator
+
+        feeds = self._feeds(inputs, sizes)
+        times = np.median(_repeat(lambda: self._executable.kernel_times(feeds)[0], seconds), axis=0).tolist()
+        peak = measure_peak(self.target, self.threads)
+        dims = {dim: n for spec in self.inputs for dim, n in zip(spec.shape, feeds[spec.name].shape, strict=True)}
+        flops = [_flops(info, dims) for info in self.artifact.kernels]
+        kernels = []
+        for info, spent, count in zip(self.artifact.kernels, times, flops, strict=True):
+            gflops, share = (count / spent / 1e9, count / spent / peak) if count and spent else (None, None)
+            kernels.append(KernelProfile(info.name, info.nodes, spent * 1e3, gflops, share, info.config, info.source))
+        rate = sum(flops) / sum(times) if any(times) else 0.0
+        return Profile(tuple(kernels), sum(times) * 1e3, rate / 1e9, rate / peak, peak / 1e9, self._conditions(feeds))
+
+    def _feeds(self, inputs: Feeds | None, sizes: Sizes | None) -> dict[str, Array]:
+        if inputs is not None:
+            if sizes is not None:
+                raise InputError("give inputs or sizes, not both: the inputs' shapes already say what the sizes are")
+            checks.check_names(self.inputs, inputs)
+            return {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in self.inputs}
+        for integer in (1, 0):  # 1 is no index into a table of one row
+            try:
+                self.run(feeds := sample_inputs(self.inputs, sizes, integer))
+                return feeds
+            except RunError as error:
+                failure = error
+        raise InputError(f"the model needs real inputs to be timed. With made-up ones, {failure}")
+
+    def _conditions(self, feeds: Mapping[str, Array]) -> Conditions:
+        return Conditions(self.target.name, self.threads, {name: x.shape for name, x in feeds.items()})
+
+
+def _repeat(measure: Callable[[], T], seconds: float) -> list[T]:
+    """Measurements for about `seconds`, less the first few, which meet cold caches and sleeping workers."""
+    if not isinstance(seconds, Real) or not 0 <= seconds < math.inf:
+        raise InputError(f"seconds must be a number from 0 up, not {seconds!r}")
+    start, results = time.perf_counter(), list[T]()
+    measure()
+    while time.perf_counter() - start < seconds * _WARM_UP_SHARE:
+        measure()
+    while len(results) < _FEWEST_RUNS or time.perf_counter() - start < seconds:
+        results.append(measure())
+    return results
+
+
+def _flops(info: KernelInfo, dims: Mapping[int | str, int]) -> int:
+    """0 if the count depends on the data."""
+    if any(symbol.name not in dims for symbol in sym.free(info.flops)):
+        return 0
+    return int(sym.evaluate(info.flops, lambda symbol: dims[symbol.name]))

@@ -5,13 +5,25 @@ from typing import Any
 
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import ConfigError, UnsupportedError
+from tensmith.kernels.accumulate import AccumulateKernel
 from tensmith.kernels.base import Kernel, Problem
+from tensmith.kernels.determinant import DeterminantKernel
+from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.nonzero import NonZeroKernel
+from tensmith.kernels.scatter import ScatterKernel
+from tensmith.kernels.sort import SmallestKernel
+from tensmith.kernels.suppress import SuppressKernel
 
 KERNELS: list[type[Kernel[Any, Any]]] = [
     Generic,
     NonZeroKernel,
+    AccumulateKernel,
+    DeterminantKernel,
+    EntropyKernel,
+    ScatterKernel,
+    SmallestKernel,
+    SuppressKernel,
 ]
 
 

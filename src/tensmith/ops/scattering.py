@@ -8,7 +8,7 @@ import numpy as np
 
 from tensmith import sym
 from tensmith.compute.tensor import Combine, Tensor, check, checked_lookup, flatten, guard, lookup
-from tensmith.dtypes import bool_, int64
+from tensmith.dtypes import bool_, int64, uint8
 from tensmith.errors import ModelError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant
 from tensmith.loops import expr as e
@@ -133,7 +133,7 @@ def _scatter(x: Value, depth: int, positions: Value, updates: Value, reduction: 
     elif x.dtype == bool_:
         if reduction == "mean":
             raise ModelError("booleans have no mean")
-        result = apply(Scatter(_ON_BOOLEANS[reduction]), table, positions, updates)
+        result = apply(Scatter(_ON_BOOLEANS[reduction]), cast(table, uint8), positions, cast(updates, uint8))
     elif reduction != "mean":
         result = apply(Scatter(reduction), widen(table), positions, widen(updates))
     else:

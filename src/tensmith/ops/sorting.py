@@ -33,6 +33,7 @@ class Smallest(Op):
     def requires(self, keys: TensorType) -> Iterator[Requirement]:
         size = keys.shape[1]
         yield Requirement(e.in_range(self.count, 0, size + 1), f"cannot take the top {self.count} of {size} elements")
+        yield Requirement(e.less(size, 2**32), f"{size} elements are too many to sort")
 
 
 @elementwise

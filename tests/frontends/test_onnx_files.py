@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_text import floats, model
 
 import tensmith as ts
-from tensmith.errors import InputError, ModelError, UnsupportedError
+from tensmith.errors import InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.frontends.onnx import find_unsupported, import_onnx
 
 X = np.float32([1, 2, 3])
@@ -133,7 +133,7 @@ def test_damaged_bytes_load_or_raise_a_tensmith_error():
         damaged[rng.integers(len(whole))] = rng.choice([0, 1, 2, 7, 127, 255, rng.integers(256)])
         try:
             import_onnx(bytes(damaged))
-        except ts.TensmithError:
+        except TensmithError:
             refused += 1
     assert 500 < refused < 1500
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tensmith.sym import Dim, Symbol
 _SMALL = 1 << 18  # elements that a folded constant may always have, however small its inputs
 _MOST_TERMS = 1 << 23  # NumPy holds all the terms of a reduction at once
 _MOST_SIZES = 64
+_EXACT_FLOATS = 1 << 24
 
 
 def known(value: Value) -> Array | None:
@@ -152,8 +154,9 @@ def _symbolic(x: Expr, bound: dict[Symbol, Dim]) -> Dim:
     raise _NotSymbolicError
 
 
-def _whole(number: object) -> Dim:
+def _whole(number: Any) -> Dim:
     if isinstance(number, sym.Sym):
         return number
-    _require(float(number).is_integer())  # type: ignore[arg-type]
-    return int(number)  # type: ignore[call-overload, no-any-return]
+    # A large float is whole too, but arithmetic on it rounds, and as an int64 it may overflow.
+    _require(isinstance(number, int | np.integer) or (float(number).is_integer() and abs(number) <= _EXACT_FLOATS))
+    return int(number)

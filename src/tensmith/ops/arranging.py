@@ -26,6 +26,8 @@ from tensmith.ops.views import (
 )  # fmt: skip
 from tensmith.sym import Dim
 
+_ANY_RATIO = 1 << 10  # between a size and a bound that grows with it. Any positive number is sound.
+
 
 def slice_(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
     """A negative bound counts from the end, and both bounds are clamped to the axis."""
@@ -44,6 +46,12 @@ def slice_(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
 def _position(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     if isinstance(bound, int) and abs(bound) >= sym.LARGEST and not isinstance(size, int):
         return high if bound > 0 else sym.minimum(low, high)  # how models say "to the end"
+    if bound == 0 and high == size:
+        return 0
+    if sym.at_most(size, (bound + 1) * _ANY_RATIO - 1) and sym.at_most(bound, high):
+        return bound  # were it negative, the size would be too
+    if sym.at_most(size, (bound + 1) * _ANY_RATIO):
+        return sym.clamp(bound, low, high)  # it is negative only for an empty axis
     return sym.clamp(bound + sym.clamp(-bound, 0, 1) * size, low, high)
 
 

@@ -1,6 +1,6 @@
 """A model's inputs, with the shapes and values that the caller has fixed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from numbers import Integral
 
 import numpy as np
@@ -31,7 +31,7 @@ def declared_shape(info: ValueInfoProto) -> Declared | None:
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (f"{info.name}[{axis}]" if dim.dim_param in _NO_NAME else dim.dim_param)
+        else (f"{info.name}[{axis}]" if dim.dim_param in _NO_NAME else str(dim.dim_param))
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)
     ]
 
@@ -71,6 +71,8 @@ def _fix(
     name: str, declared: Declared | None, shape: Sequence[int | str | None], fixed: dict[str, int | str]
 ) -> Declared:
     """Notes in `fixed` what `shape` says of each named size. None or a name in it leaves an axis open."""
+    if isinstance(shape, str) or not isinstance(shape, Sized):
+        raise InputError(f"the shape of input {name!r} must be a tuple of sizes, not {shape!r}")
     if declared is None:
         declared = [f"{name}[{axis}]" for axis in range(len(shape))]
     problem = f"input {name!r} cannot have shape {tuple(shape)}: the model takes ({', '.join(map(str, declared))})"

@@ -75,7 +75,9 @@ class Schema:
 
 @cache
 def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
-    return Schema(defs.get_schema(op_type, opset, domain), opset) if defs.has(op_type, opset, domain) else None
+    # Protobuf gives bytes for a name that is not valid UTF-8, and an opset may be any int64.
+    key = str(op_type), min(max(opset, 0), NEWEST_OPSET), str(domain)
+    return Schema(defs.get_schema(*key), opset) if defs.has(*key) else None
 
 
 def _dtype_names(types: Iterable[str]) -> list[str]:

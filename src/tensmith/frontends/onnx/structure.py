@@ -20,7 +20,7 @@ def callee(node: NodeProto) -> FunctionKey:
 
 def label(node: NodeProto) -> str:
     """A node with no name goes by that of its first output."""
-    return node.name or next(filter(None, node.output), "")
+    return str(node.name or next(filter(None, node.output), ""))
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

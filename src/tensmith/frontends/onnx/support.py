@@ -45,8 +45,8 @@ def _some(names: list[str]) -> str:
 def operator_problem(domain: str, op_type: str, opset: int) -> str | None:
     """What to call an operator in the list of those that are not supported, if it belongs there."""
     name = f"operator {domain}.{op_type}" if domain else f"operator {op_type}"
-    schema = find_schema(domain, op_type, min(max(opset, 0), NEWEST_OPSET))
-    if (domain, op_type) not in CONVERTERS and not (schema and schema.has_body and not domain):
+    schema = find_schema(domain, op_type, opset)
+    if (domain, op_type) not in CONVERTERS and not (schema and schema.has_body):
         return name
     if not domain and opset > NEWEST_OPSET:
         return f"opset {opset} (the newest is {NEWEST_OPSET})"

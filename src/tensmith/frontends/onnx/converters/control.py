@@ -16,7 +16,7 @@ def _if(node: Node) -> list[Value]:
     try:
         return ops.cond(node[0], node.attribute("then_branch"), node.attribute("else_branch"))
     except ModelError as error:
-        if node[0].data is not None:
+        if node[0].data is not None or isinstance(error, OpenInputError):
             raise
         # The branches may differ in rank, or one may make sense only for the shapes that it is taken for.
         try:

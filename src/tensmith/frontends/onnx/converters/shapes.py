@@ -31,9 +31,15 @@ def _constant_of_shape(node: Node) -> Value:
     return ops.expand(ops.reshape(constant(node.attribute("value", np.float32(0))), ()), node.sizes(0, first=0))
 
 
-@converter("Identity")
+@converter("Identity", "OptionalGetElement")
 def _identity(node: Node) -> Value:
     return node[0]
+
+
+@converter("OptionalHasElement")
+def _has_element(node: Node) -> Value:
+    """Optional values are refused, but these operators also take a plain tensor, or nothing."""
+    return constant(node.optional(0) is not None)
 
 
 @converter("Shape")
@@ -49,8 +55,7 @@ def _size(node: Node) -> Value:
 @converter("Reshape")
 def _reshape(node: Node) -> Value:
     x, wanted = node[0], node.sizes(1, first=-1)
-    # A size taken from a shape is 0 only for an empty tensor. Reading it as "copy" then would hide what it is equal to.
-    unread = [not sym.nonnegative(size) and not isinstance(size, int) for size in wanted]
+    unread = list(map(_may_be_special, wanted))
     if not node.attribute("allowzero", 0):
         for axis, size in enumerate(wanted[: x.rank]):
             if size == 0 or unread[axis]:
@@ -62,6 +67,15 @@ def _reshape(node: Node) -> Value:
     rest = x.type.size // sym.product(sym.maximum(size, 1) for size in wanted)
     resolved = (sym.maximum(size, 0) + sym.clamp(-size, 0, 1) * rest for size in wanted)
     return ops.reshape(x, [ops.rename_size(n) if new else n for n, new in zip(resolved, unread, strict=True)])
+
+
+def _may_be_special(size: Dim) -> bool:
+    """Whether only a run tells if this is a size, or the 0 that copies one, or the -1 that asks for what is left.
+
+    A formula over sizes is taken at its word, since allowing for the other meanings would hide what it is equal to.
+    """
+    none_empty = {symbol: symbol + 1 for symbol in sym.free(size) if symbol.first == 0}
+    return not isinstance(size, int) and not sym.nonnegative(sym.substitute(size, none_empty))
 
 
 @converter("Flatten")

@@ -83,7 +83,9 @@ class Formula:
     def _lane_cost(self, x: Expr, axis: Symbol | None, lanes: int, transposed: bool) -> float:
         if axis is None or x not in self.offsets:
             return operation_cost(x) * (share_of_vector(axis, lanes) if axis else 1)
-        return share_of_vector(axis, lanes) * (4 if transposed else access_cost(self.stride(self.offsets[x], axis), lanes))
+        return share_of_vector(axis, lanes) * (
+            4 if transposed else access_cost(self.stride(self.offsets[x], axis), lanes)
+        )
 
     def invariants(self, root: Expr, loops: frozenset[Symbol]) -> Iterator[Expr]:
         """The largest parts of `root` that do not change with `loops`, and so can be computed before them."""
@@ -97,7 +99,9 @@ class Formula:
                 yield x
             else:
                 inner = inner.union(x.axes) if isinstance(x, Reduce) else inner
-                pending += [(part, inner) for part in ((x.condition, x.otherwise) if isinstance(x, Guard) else parts(x))]
+                pending += [
+                    (part, inner) for part in ((x.condition, x.otherwise) if isinstance(x, Guard) else parts(x))
+                ]
 
 
 def share_of_vector(axis: Symbol, lanes: int) -> float:

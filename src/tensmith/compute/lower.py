@@ -199,7 +199,9 @@ def _floor_div(a: e.Operand, divisor: e.Operand) -> Expr:
     return e.select(a < 0, a - divisor + 1, a) / divisor
 
 
-def read(tensor: Tensor, index: Sequence[Dim], axis: int | None = None, lanes: int = 1, active: Dim | None = None) -> Expr:
+def read(
+    tensor: Tensor, index: Sequence[Dim], axis: int | None = None, lanes: int = 1, active: Dim | None = None
+) -> Expr:
     """For kernels written by hand: one element in the tensor's own type, or a vector of them along `axis`."""
     formula = Formula(tensor)
     scope = Scope(formula, lanes).at(dict(zip(formula.axes, index, strict=True)))

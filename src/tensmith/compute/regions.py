@@ -68,7 +68,9 @@ class Cut:
         most = sym.ceil_div(units, count) if isinstance(units, int) and isinstance(count, int) else None
         if span.size % self.granule != 0:
             stop = sym.minimum(stop, span.size)
-        return Span(span.start + start, stop - start, sym.minimum((most or self._granules(self.size)) * self.granule, span.most))
+        return Span(
+            span.start + start, stop - start, sym.minimum((most or self._granules(self.size)) * self.granule, span.most)
+        )
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,18 @@ class Tiling:
 
     def _tile(self, region: Region, numbers: Sequence[Dim]) -> Region:
         number = dict(zip(self.order, numbers, strict=True))
-        return tuple(cut.piece(span, number[axis]) for axis, (cut, span) in enumerate(zip(self.cuts, region, strict=True)))
+        return tuple(
+            cut.piece(span, number[axis]) for axis, (cut, span) in enumerate(zip(self.cuts, region, strict=True))
+        )
 
     def count(self, region: Region) -> Dim:
         return sym.product(self._counts(region))
 
     def tile(self, region: Region, number: Dim) -> Region:
         counts = self._counts(region)
-        return self._tile(region, [_named(n, count) for n, count in zip(unflatten(number, counts), counts, strict=True)])
+        return self._tile(
+            region, [_named(n, count) for n, count in zip(unflatten(number, counts), counts, strict=True)]
+        )
 
     @contextmanager
     def each_tile(self, region: Region) -> Iterator[Region]:

@@ -36,8 +36,12 @@ class Schedule:
 
     def _cost(self, along: Symbol | None) -> float:
         lanes, elements = self.native_lanes, math.prod(map(likely_extent, self.formula.axes))
-        store = 1 if along is None else share_of_vector(along, lanes) * access_cost(sym.stride(self.offset, along), lanes)
-        return self.formula.vector_cost(self.formula.root, along, lanes, self._transposition(along)[1]) + elements * store
+        store = (
+            1 if along is None else share_of_vector(along, lanes) * access_cost(sym.stride(self.offset, along), lanes)
+        )
+        return (
+            self.formula.vector_cost(self.formula.root, along, lanes, self._transposition(along)[1]) + elements * store
+        )
 
     def _transposition(self, along: Symbol | None) -> tuple[Symbol | None, list[Read]]:
         """Reads that are scattered along the lanes but adjacent along another axis can be loaded as squares."""
@@ -137,7 +141,11 @@ class Schedule:
         mask, rows = lane_mask(sizes[across], lanes), []
         full = lane_mask(sizes[along], lanes) is None
         for row in range(lanes):  # past the end, the last row is read again
-            index = {**scope.bound, **corner, along: corner[along] + (row if full else sym.minimum(row, sizes[along] - 1))}
+            index = {
+                **scope.bound,
+                **corner,
+                along: corner[along] + (row if full else sym.minimum(row, sizes[along] - 1)),
+            }
             rows.append((x.source.base + sym.substitute(self.formula.offsets[x], index)).load(lanes, mask))
         for row, column in enumerate(transposed(rows)):
             (square + row * lanes).store(column)
@@ -150,7 +158,9 @@ def _spacing(offset: Dim, axis: Symbol) -> float:
         return math.inf
 
     def at(step: int) -> int:
-        return int(sym.evaluate(offset, lambda s: step if s is axis else min(s.interval[1], 64) if s.source is None else 0))
+        return int(
+            sym.evaluate(offset, lambda s: step if s is axis else min(s.interval[1], 64) if s.source is None else 0)
+        )
 
     return abs(at(1) - at(0)) or math.inf
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensmith.dtypes import Array, DType
 from tensmith.graph.op import Op, TensorType, nested_attributes, symbols_of
+from tensmith.runtime.artifact import TensorSpec
 from tensmith.sym import Shape, Symbol
 
 
@@ -99,6 +100,14 @@ class Graph:
                 users.setdefault(value, []).append(node)
         return users
 
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(_spec(value.name, value) for value in self.inputs)
+
+    @property
+    def output_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self.output_names, self.outputs))
+
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs too."""
         for node in self.nodes:
@@ -110,3 +119,7 @@ class Graph:
         from tensmith.graph.printer import format_graph
 
         return format_graph(self)
+
+
+def _spec(name: str, value: Value) -> TensorSpec:
+    return TensorSpec(name, value.dtype, tuple(n if isinstance(n, int) else str(n) for n in value.shape))

@@ -61,6 +61,7 @@ class Op:
 
     kind: ClassVar[Kind] = Kind.GATHER
     pure: ClassVar[bool] = True  # if not, it is never folded or merged with an equal node
+    reads_once: ClassVar[bool] = False  # each element of each input, even if the output is larger than that input
 
     @property
     def name(self) -> str:
@@ -69,6 +70,11 @@ class Op:
     @property
     def binds(self) -> tuple[Symbol, ...]:
         """The sizes that become known only when this operator has run."""
+        return ()
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        """The axes along which output elements share a reduction, as those of a softmax do."""
         return ()
 
     def infer(self, *inputs: Any) -> TensorType | tuple[TensorType, ...]:

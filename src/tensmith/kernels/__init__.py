@@ -50,5 +50,7 @@ def instantiate(problem: Problem[Any], choice: Choice) -> Kernel[Any, Any]:
     wanted = {field.name: type(getattr(default, field.name)) for field in fields(default)}
     if {knob: type(value) for knob, value in choice.config.items()} != wanted:
         knobs = ", ".join(f"{knob} ({kind.__name__})" for knob, kind in wanted.items())
-        raise ConfigError(f"{kernel.name!r} has the knobs {knobs or 'none'}, which {dict(choice.config)} does not match")
+        raise ConfigError(
+            f"{kernel.name!r} has the knobs {knobs or 'none'}, which {dict(choice.config)} does not match"
+        )
     return kernel(problem, type(default)(**choice.config))

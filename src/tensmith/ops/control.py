@@ -92,6 +92,7 @@ class Loop(Control):
 
     body: Graph = field(repr=False)
     carried: int
+    trips: Symbol = field(repr=False)
 
 
 def read_sizes(x: Value, first: int = -(2**63), last: int = 2**63 - 1) -> list[Dim]:
@@ -167,7 +168,7 @@ def loop(trips: Value, condition: Value, initial: Sequence[Value], body: Callabl
     for row in graph.outputs[1 + count :]:
         shape = [n if local.isdisjoint(sym.free(n)) else _new_size(symbols) for n in row.shape]
         stacked.append(TensorType(row.dtype, (trips_run, *shape)))
-    op = Loop((*carried, *stacked), tuple(symbols), graph, count)
+    op = Loop((*carried, *stacked), tuple(symbols), graph, count, trips_run)
     return list(
         apply_many(op, cast(reshape(trips, ()), int64), cast(reshape(condition, ()), bool_), *initial, *captured)
     )

@@ -14,6 +14,7 @@ from tensmith.sym import Dim, Shape
 
 @dataclass(frozen=True)
 class Concat(Op):
+    reads_once = True
     axis: int
 
     def infer(self, *inputs: TensorType) -> TensorType:

@@ -45,6 +45,10 @@ class Softmax(Op):
     kind = Kind.REDUCTION
     axis: int
 
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        return (self.axis,)
+
     def infer(self, x: TensorType) -> TensorType:
         return x
 

@@ -13,8 +13,8 @@ _unscoped = itertools.count()
 
 @contextmanager
 def fresh_names() -> Iterator[None]:
-    """Numbers names from zero. Names made inside must not meet those of another such block."""
-    token = _scoped.set(itertools.count())
+    """Numbers names from zero, unless a block around it already does. They must not meet another block's names."""
+    token = _scoped.set(_scoped.get() or itertools.count())
     try:
         yield
     finally:

@@ -1,0 +1,68 @@
+"""The steps from a graph to an artifact."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from tensmith import codegen
+from tensmith.codegen.support import support_object
+from tensmith.graph import Graph
+from tensmith.loops.ir import Function
+from tensmith.loops.printer import format_function
+from tensmith.passes import simplify
+from tensmith.plan import Plan, make_plan
+from tensmith.plan.printer import format_plan
+from tensmith.program import Program, entry_points, make_program
+from tensmith.runtime.artifact import Artifact
+from tensmith.target import Target
+
+Stage = Literal["graph", "plan", "loops", "llvm", "asm"]
+
+
+def compile_graph(graph: Graph, target: Target) -> Artifact:
+    graph = prepare(graph)
+    return build(graph, make_plan(graph, target))
+
+
+def prepare(graph: Graph) -> Graph:
+    """The simplified graph, which workloads, node ids and Plans refer to."""
+    return simplify(graph)
+
+
+def build(graph: Graph, plan: Plan) -> Artifact:
+    """Depends on nothing but the simplified graph and its Plan."""
+    program = make_program(graph, plan)
+    modules, arenas = _modules(program)
+    objects = codegen.compile_modules([codegen.to_llvm(module, plan.target) for module in modules], plan.target)
+    return Artifact(
+        target=plan.target,
+        inputs=graph.input_specs,
+        outputs=graph.output_specs,
+        objects=tuple(objects),
+        support=support_object(plan.target),
+        weights=program.weights.block(),
+        arenas=arenas,
+        sites=program.sites,
+        kernels=program.clocks,
+    )
+
+
+def _modules(program: Program) -> tuple[list[list[Function]], int]:
+    """Each kernel is a module of its own, so that it is cached alone and compiled beside the others."""
+    entries, arenas = entry_points(program)
+    return [entries, *([kernel] for kernel in program.kernels)], arenas
+
+
+def show(graph: Graph, plan: Plan, stage: Stage) -> str:
+    """One stage of the build as text."""
+    if stage in ("graph", "plan"):
+        return str(graph) if stage == "graph" else format_plan(graph, plan)
+    return "\n\n".join(_code(_modules(make_program(graph, plan))[0], plan.target, stage))
+
+
+def _code(modules: list[list[Function]], target: Target, stage: Stage) -> Iterator[str]:
+    for module in modules:
+        if stage == "loops":
+            yield from map(format_function, module)
+        else:
+            text = codegen.to_llvm(module, target)
+            yield text if stage == "llvm" else codegen.assembly(text, target)

@@ -1,0 +1,7 @@
+"""From a graph and its Plan to a Program: sizes, checks, memory, launches and control flow."""
+
+from tensmith.program.entry import entry_points
+from tensmith.program.ir import Program
+from tensmith.program.lower import make_program
+
+__all__ = ["Program", "entry_points", "make_program"]

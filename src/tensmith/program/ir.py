@@ -1,0 +1,152 @@
+"""A Program: what one call of a model does, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensmith.graph import TensorType
+from tensmith.loops.expr import Expr
+from tensmith.loops.ir import Function
+from tensmith.program.weights import Weight, Weights
+from tensmith.runtime.artifact import KernelInfo
+from tensmith.sym import Dim, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that the call provides itself, from its first Allocate to its last use."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The caller's memory."""
+
+    is_output: bool
+    number: int
+
+
+Place = Buffer | Weight | Argument
+
+
+@dataclass(frozen=True)
+class Require:
+    condition: Expr
+    site: int
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """The first `keep` bytes survive a change of size."""
+
+    buffer: Buffer
+    size: Dim
+    keep: Dim = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    """Launches a kernel. Its arguments are the sizes, then the places' addresses."""
+
+    function: str
+    tasks: Dim
+    scratch: Dim
+    places: tuple[Place, ...]
+    sizes: tuple[Symbol, ...]
+    site: int
+    clock: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Place
+    destination: Place
+    size: Dim
+    offset: Dim = 0  # into the destination
+
+
+@dataclass(frozen=True)
+class LoadSizes:
+    """Binds symbols to the int64 values in a place, and fails if one is out of its bounds."""
+
+    symbols: tuple[Symbol, ...]
+    place: Place
+    site: int
+
+
+@dataclass(frozen=True)
+class StoreSize:
+    size: Dim
+    place: Place
+
+
+@dataclass(frozen=True)
+class SetSize:
+    """Gives a symbol the value that it will have from the next UseSizes on, across branches and trips."""
+
+    symbol: Symbol
+    size: Dim
+
+
+@dataclass(frozen=True)
+class UseSizes:
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Place
+    then: Sequence[Instruction]
+    otherwise: Sequence[Instruction]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Before each trip it uses `symbols`, and stops if `trips` has reached `limit` or `condition` is false."""
+
+    symbols: tuple[Symbol, ...]
+    trips: Symbol
+    limit: Place
+    condition: Place
+    body: Sequence[Instruction]
+
+
+Instruction = Require | Allocate | Run | Copy | LoadSizes | StoreSize | SetSize | UseSizes | Branch | Repeat
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[tuple[TensorType, Place], ...]
+    checks: tuple[Require, ...]  # those that the inputs' shapes decide
+    body: Sequence[Instruction]
+    kernels: tuple[Function, ...]
+    weights: Weights
+    sites: tuple[str, ...]
+    clocks: tuple[KernelInfo, ...]
+
+
+def places_of(instruction: Instruction) -> tuple[Place, ...]:
+    match instruction:
+        case Allocate():
+            return (instruction.buffer,)
+        case Run():
+            return instruction.places
+        case Copy():
+            return instruction.source, instruction.destination
+        case LoadSizes() | StoreSize():
+            return (instruction.place,)
+        case Branch():
+            return (instruction.condition,)
+        case Repeat():
+            return instruction.limit, instruction.condition
+    return ()
+
+
+def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
+    for instruction in block:
+        yield instruction
+        if isinstance(instruction, Branch):
+            yield from walk([*instruction.then, *instruction.otherwise])
+        elif isinstance(instruction, Repeat):
+            yield from walk(instruction.body)

@@ -1,0 +1,261 @@
+"""Applies a Plan to its graph. No choice is made here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tensmith import sym
+from tensmith.compute.view import Layout
+from tensmith.dtypes import float64, int64
+from tensmith.errors import ConfigError, UnsupportedError
+from tensmith.graph import Graph, Node, TensorType, Value
+from tensmith.graph.op import Requirement
+from tensmith.loops import expr as e
+from tensmith.ops.control import If, Loop, ReadSizes
+from tensmith.plan import Plan, Step
+from tensmith.plan.ir import fingerprint
+from tensmith.program import ir
+from tensmith.program.ir import Allocate, Argument, Buffer, Instruction, Place, Program
+from tensmith.program.tasks import Stored, Task, Temporary, Traced, Tracer
+from tensmith.program.weights import Weights
+from tensmith.runtime.artifact import KernelInfo
+from tensmith.sym import Dim, Symbol
+
+MOST_ELEMENTS = 2**40  # in one tensor; far below where sizes in bytes overflow
+
+
+def make_program(graph: Graph, plan: Plan) -> Program:
+    if plan.graph != fingerprint(graph):
+        raise ConfigError("the plan was made for another graph")
+    return _Lowering(graph, plan).program()
+
+
+def _bytes(type: TensorType, layout: Layout | None = None) -> Dim:
+    return (layout.size(type.shape) if layout else type.size) * type.dtype.size
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan = graph, plan
+        self.tracer, self.weights = Tracer(plan.target), Weights()
+        self.places: dict[Value, Place] = {}
+        self.layouts: dict[Value, Layout] = {}
+        self.sites, self.clocks = ["the inputs"], list[KernelInfo]()
+        self.known = sym.free(*(n for value in graph.inputs for n in value.shape))
+        self.checks: list[ir.Require] = []
+        self.block: list[Instruction] = []
+        self.required: set[str] = set()
+        self.depth = 0
+
+    def program(self) -> Program:
+        graph = self.graph
+        self.places |= {value: Argument(False, i) for i, value in enumerate(graph.inputs)}
+        results = [
+            Argument(True, i) if sym.free(*x.shape) <= self.known else Buffer() for i, x in enumerate(graph.outputs)
+        ]
+        self._graph(graph, self.plan.steps, results)
+        return Program(
+            tuple(value.type for value in graph.inputs),
+            tuple((value.type, place) for value, place in zip(graph.outputs, results, strict=True)),
+            tuple(self.checks),
+            self.block,
+            tuple(self.tracer.functions),
+            self.weights,
+            tuple(self.sites),
+            tuple(self.clocks),
+        )
+
+    def _graph(self, graph: Graph, steps: Sequence[Step], results: Sequence[Place]) -> None:
+        """Leaves the graph's outputs in `results`, in row-major order: directly, where their layout allows."""
+        destinations = dict(zip(graph.outputs, results, strict=True))
+        for step in steps:
+            self._step(graph, step, destinations)
+        for value, place in zip(graph.outputs, results, strict=True):
+            if self.places.get(value) is not place:
+                self._copy(value, place)
+
+    def _step(self, graph: Graph, step: Step, destinations: dict[Value, Place]) -> None:
+        group = step.groups[-1]
+        anchor, outputs = graph.nodes[group.anchor], graph.nodes[group.nodes[-1]].outputs
+        for node in (graph.nodes[i] for member in step.groups for i in member.nodes):
+            self._require(node)
+        for value in outputs:
+            if group.layout:
+                self.layouts[value] = group.layout
+            direct = not group.layout or group.layout.is_row_major(value.shape)
+            self.places[value] = destinations[value] if direct and value in destinations else Buffer()
+        match anchor.op:
+            case ReadSizes():
+                self.block.append(ir.LoadSizes(anchor.op.symbols, self._dense(anchor.inputs[0]), self._site(anchor)))
+            case If():
+                self._branch(anchor, anchor.op, group.subplans)
+            case Loop():
+                self._repeat(anchor, anchor.op, group.subplans[0])
+            case _:
+                self._kernel(graph, step, anchor, outputs)
+
+    def _site(self, description: object) -> int:
+        self.sites.append(str(description))
+        return len(self.sites) - 1
+
+    def _require(self, node: Node) -> None:
+        """Checks that the inputs' shapes decide are made before anything runs."""
+        given = [x.type for x in node.outputs if sym.free(*x.shape).isdisjoint(node.op.binds)]
+        for requirement in (*node.op.requires(*(x.type for x in node.inputs)), *_size_limits(given)):
+            if not e.truth(requirement.condition) and requirement.problem not in self.required:
+                self.required.add(requirement.problem)
+                used = sym.free(*(x.dim for x in e.postorder(requirement.condition) if isinstance(x, e.Index)))
+                check = ir.Require(requirement.condition, self._site(f"{requirement.problem}, at {node}"))
+                if self.depth == 0 and used <= self.known:
+                    self.checks.append(check)
+                else:
+                    self.block.append(check)
+
+    def _place(self, value: Value) -> Place:
+        return self.places[value] if value.data is None else self.weights.place(value)
+
+    def _allocate(self, place: Place, size: Dim) -> None:
+        if isinstance(place, Buffer):
+            self.block.append(Allocate(place, size))
+
+    def _dense(self, value: Value) -> Place:
+        if value not in self.layouts or self.layouts[value].is_row_major(value.shape):
+            return self._place(value)
+        self._copy(value, copy := Buffer())
+        return copy
+
+    def _copy(self, value: Value, destination: Place) -> None:
+        self._allocate(destination, _bytes(value.type))
+        traced = self.tracer.copy(value, self.layouts.get(value))
+        self.clocks.append(KernelInfo(f"copy {value.type}", (), "", "default"))
+        places = [self._place(value), destination]
+        (task,) = traced.tasks
+        self._run(task, traced.sizes, [places[x.number] for x in task.arguments if isinstance(x, Stored)], 0)
+
+    def _run(self, task: Task, sizes: Iterable[Symbol], places: Iterable[Place], site: int) -> None:
+        name, clock = task.function.name, len(self.clocks) - 1
+        self.block.append(ir.Run(name, task.count, task.scratch, tuple(places), tuple(sizes), site, clock))
+
+    def _kernel(self, graph: Graph, step: Step, anchor: Node, outputs: Sequence[Value]) -> None:
+        traced, values = self.tracer.step(graph, step, self.layouts)
+        self.clocks.append(_describe(graph, step, self.known))
+        names = dict.fromkeys(self.clocks[-1].nodes)
+        site = self._site(anchor if len(names) < 2 else f"one of the nodes {', '.join(map(repr, names))}")
+        temporaries: dict[Temporary, Buffer] = {}
+
+        def place(argument: Stored | Temporary) -> Place:
+            if isinstance(argument, Stored):
+                value = values[argument.number]
+                return (
+                    self.weights.place(value, argument.pack, argument.packing) if argument.pack else self._place(value)
+                )
+            if argument not in temporaries:
+                self._allocate(temporaries.setdefault(argument, Buffer()), _bytes(argument.type))
+            return temporaries[argument]
+
+        for task in traced.measuring:
+            self._run(task, _unbound(traced, anchor), [place(x) for x in task.arguments], site)
+        if traced.found:
+            self.block.append(ir.LoadSizes(anchor.op.binds, place(traced.found), site))
+        for value in outputs:
+            self._allocate(self.places[value], _bytes(value.type, self.layouts.get(value)))
+        for task in traced.tasks:
+            self._run(task, traced.sizes, [place(x) for x in task.arguments], site)
+
+    @contextmanager
+    def _nested(self) -> Iterator[list[Instruction]]:
+        outer, required = self.block, self.required
+        self.block, self.required, self.depth = [], set(required), self.depth + 1
+        yield self.block
+        self.block, self.required, self.depth = outer, required, self.depth - 1
+
+    def _set_sizes(self, symbols: Sequence[Symbol], general: TensorType, actual: TensorType) -> None:
+        pairs = zip(general.shape, actual.shape, strict=True)
+        self.block += [ir.SetSize(dim, size) for dim, size in pairs if isinstance(dim, Symbol) and dim in symbols]
+
+    def _branch(self, node: Node, op: If, subplans: Sequence[Sequence[Step]]) -> None:
+        condition, *captured = map(self._dense, node.inputs)
+        self.places |= zip((*op.then.inputs, *op.otherwise.inputs), captured, strict=True)
+        blocks = []
+        for graph, steps in zip(node.subgraphs, subplans, strict=True):
+            with self._nested() as block:
+                self._graph(graph, steps, [self.places[value] for value in node.outputs])
+                for result, value in zip(node.outputs, graph.outputs, strict=True):
+                    self._set_sizes(op.symbols, result.type, value.type)
+            blocks.append(block)
+        self.block += [ir.Branch(condition, *blocks), ir.UseSizes(op.symbols)]
+
+    def _repeat(self, node: Node, op: Loop, steps: Sequence[Step]) -> None:
+        """The state is the condition and the carried values. Each trip's results are copied over it."""
+        first, captured = node.inputs[1 : 2 + op.carried], node.inputs[2 + op.carried :]
+        state = [Buffer(), *(self.places[value] for value in node.outputs[: op.carried])]
+        types = [first[0].type, *op.results[: op.carried]]
+        limit, trip, stacks = self._dense(node.inputs[0]), Buffer(), node.outputs[op.carried :]
+        self.block += [Allocate(trip, int64.size), *(ir.SetSize(symbol, 0) for symbol in op.symbols)]
+        for value, place, type in zip(first, state, types, strict=True):
+            self._copy(value, place)
+            self._set_sizes(op.symbols, type, value.type)
+        for stack in stacks:
+            self._allocate(self.places[stack], 0)
+        self.places |= zip(op.body.inputs, [trip, *state[1:], *map(self._dense, captured)], strict=True)
+        with self._nested() as body:
+            body.append(ir.StoreSize(op.trips, trip))
+            results = [Buffer() for _ in op.body.outputs]
+            self._graph(op.body, steps, results)
+            for value, result, place, type in zip(op.body.outputs, results, state, types, strict=False):
+                self._allocate(place, _bytes(value.type))
+                body.append(ir.Copy(result, place, _bytes(value.type)))
+                self._set_sizes(op.symbols, type, value.type)
+            for row, result, stack in zip(op.body.outputs[len(state) :], results[len(state) :], stacks, strict=True):
+                self._append(node, op, row.type, result, stack)
+            body.append(ir.SetSize(op.trips, op.trips + 1))
+        self.block += [ir.Repeat(op.symbols, op.trips, limit, state[0], body), ir.UseSizes(op.symbols)]
+
+    def _append(self, node: Node, op: Loop, row: TensorType, result: Place, stack: Value) -> None:
+        earlier, place, size = TensorType(row.dtype, stack.shape[1:]), self.places[stack], _bytes(row)
+        for before, now in zip(earlier.shape, row.shape, strict=True):
+            if before != now:
+                site = self._site(f"the rows that {node} stacks differ in shape")
+                self.block.append(ir.Require(e.equal(op.trips, 0) | e.equal(before, now), site))
+        self._set_sizes(op.symbols, earlier, row)
+        assert isinstance(place, Buffer)
+        self.block += [
+            Allocate(place, (op.trips + 1) * size, op.trips * size),
+            ir.Copy(result, place, size, op.trips * size),
+        ]
+
+
+def _unbound(traced: Traced, anchor: Node) -> list[Symbol]:
+    return [size for size in traced.sizes if size not in anchor.op.binds]
+
+
+def _size_limits(types: Iterable[TensorType]) -> Iterator[Requirement]:
+    """Sizes are multiplied as floats here, so that a product too large for an int64 cannot pass for a small one."""
+    calls = {
+        "//": lambda a, b: e.as_expr(a, float64) / e.maximum(e.as_expr(b, float64), 1),
+        "min": e.minimum,
+        "max": e.maximum,
+    }
+    for type in types:
+        if sym.interval(type.size)[1] > MOST_ELEMENTS:
+            problem = f"a tensor of shape {type.shape} has more than 2**40 elements"
+            if isinstance(type.size, int):
+                raise UnsupportedError(problem)
+            count = e.const(1.0, float64)
+            for size in type.shape:
+                count = count * sym.evaluate(size, lambda symbol: e.cast(symbol, float64), calls)
+            yield Requirement(count <= MOST_ELEMENTS, problem)
+
+
+def _describe(graph: Graph, step: Step, known: frozenset[Symbol]) -> KernelInfo:
+    nodes = [graph.nodes[i] for group in step.groups for i in group.nodes]
+    anchors = [graph.nodes[group.anchor] for group in step.groups]
+    choices = [choice for choice in (step.chain, *(group.choice for group in step.groups)) if choice]
+    name = (
+        f"{' '.join(dict.fromkeys(node.op.name for node in nodes))} {', '.join(str(x.type) for x in nodes[-1].outputs)}"
+    )
+    flops: Dim = sum(node.op.flops(*(x.type for x in node.inputs)) for node in anchors)
+    names = tuple(dict.fromkeys(node.name for node in nodes if node.name))
+    sources = ", ".join(dict.fromkeys(choice.source for choice in choices))
+    return KernelInfo(name, names, "; ".join(map(str, choices)), sources, flops if sym.free(flops) <= known else 0)

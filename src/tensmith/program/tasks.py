@@ -1,0 +1,195 @@
+"""Traces the kernel of one step of a Plan into task functions. Steps that differ only in their data share them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xxhash
+
+from tensmith import kernels, sym
+from tensmith.compute.tensor import Read, Tensor
+from tensmith.compute.view import Layout, View
+from tensmith.dtypes import Array, DType, int64, pointer
+from tensmith.graph import Graph, Node, TensorType, Value
+from tensmith.graph.inline import Inliner, is_literal
+from tensmith.kernels.base import Kernel, Launch, Operands, Scratch
+from tensmith.kernels.generic import computing
+from tensmith.loops import ir
+from tensmith.loops.builder import Pointer, bind, index_from, trace
+from tensmith.loops.expr import Expr, Var
+from tensmith.plan import Step
+from tensmith.plan.planner import problem_of
+from tensmith.runtime.abi import SCRATCH_HEADER
+from tensmith.sym import Dim, Shape, Symbol
+from tensmith.target import Target
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A kernel's argument: the step's value with this number, as it is stored or as `pack` rearranges it."""
+
+    number: int
+    pack: Callable[[Array], Array] | None = None
+    packing: Hashable = None
+
+
+@dataclass(frozen=True, eq=False)
+class Temporary:
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Task:
+    function: ir.Function
+    count: Dim
+    scratch: Dim
+    arguments: tuple[Stored | Temporary, ...]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`measuring` runs before the outputs exist, and leaves the sizes that the operator binds in `found`."""
+
+    measuring: tuple[Task, ...]
+    found: Temporary | None
+    tasks: tuple[Task, ...]
+    sizes: tuple[Symbol, ...]
+
+
+class Tracer:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._traced: dict[Hashable, Traced] = {}
+        self._names: set[str] = set()
+
+    @property
+    def functions(self) -> list[ir.Function]:
+        return [task.function for traced in self._traced.values() for task in traced.measuring + traced.tasks]
+
+    def step(self, graph: Graph, step: Step, layouts: Mapping[Value, Layout]) -> tuple[Traced, list[Value]]:
+        """The tasks, and the values that their arguments number."""
+        groups = [[graph.nodes[i] for i in group.nodes] for group in step.groups]
+        nodes = [node for group in groups for node in group]
+        values = list(dict.fromkeys(value for node in nodes for value in node.inputs + node.outputs))
+        number = {value: i for i, value in enumerate(values)}
+        key = (
+            [(node.op, *map(number.get, node.inputs)) for node in nodes],
+            [(x.type, layouts.get(x), _contents(x)) for x in values],
+            [(str(group.choice), group.nodes.index(group.anchor), len(group.nodes)) for group in step.groups],
+            [str(step.chain)],
+        )
+        if (frozen := tuple(map(tuple, key))) not in self._traced:
+            name = self._name(step.groups[-1].choice.implementation if step.groups[-1].choice else "", frozen)
+            with sym.fresh_names():
+                self._traced[frozen] = self._trace(graph, step, groups, _Frame(name, values, layouts))
+        return self._traced[frozen], values
+
+    def copy(self, value: Value, layout: Layout | None) -> Traced:
+        """From value 0 in `layout` to value 1 in row-major order."""
+        if (key := (value.type, layout)) not in self._traced:
+            source, destination = Value(value.type), Value(value.type)
+            frame = _Frame(self._name("copy", key), [source, destination], {source: layout} if layout else {})
+            with sym.fresh_names():
+                launch = computing(frame.read(source), frame.view(destination), self._target)
+                sizes = _in_order(sym.free(*value.shape))
+                self._traced[key] = Traced((), None, (frame.task(launch, sizes),), sizes)
+        return self._traced[key]
+
+    def _name(self, stem: str, key: object) -> str:
+        """It depends on the kernel alone, so that other models find its object code in the cache."""
+        name = f"{stem}_{xxhash.xxh3_64_hexdigest(repr(key).encode())}"
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+    def _trace(self, graph: Graph, step: Step, groups: Sequence[Sequence[Node]], frame: _Frame) -> Traced:
+        stages = []
+        for group, nodes in zip(step.groups, groups, strict=True):
+            assert group.choice is not None
+            anchor = graph.nodes[group.anchor]
+            kernel = kernels.instantiate(problem_of(anchor, self._target), group.choice)
+            stages.append((kernel, frame.operands(kernel, anchor, nodes, stores=group is step.groups[-1])))
+        kernel, operands = stages[-1]
+        sizes = _in_order(frozenset[Symbol]().union(*(node.symbols for nodes in groups for node in nodes)))
+        before = tuple(size for size in sizes if size not in kernel.op.binds)
+        outputs = [Stored(frame.values.index(value)) for value in groups[-1][-1].outputs]
+        measuring = tuple(frame.task(launch, before, outputs) for launch in kernel.measure(operands))
+        launches = [kernels.chain.launch(stages, step.chain)] if step.chain else kernel.launches(operands)
+        return Traced(measuring, frame.found, tuple(frame.task(launch, sizes) for launch in launches), sizes)
+
+
+def _contents(value: Value) -> Hashable:
+    return value.data is not None and (not is_literal(value) or value.data.tobytes())
+
+
+def _in_order(symbols: frozenset[Symbol]) -> tuple[Symbol, ...]:
+    return tuple(sorted(symbols, key=lambda symbol: symbol.name))
+
+
+class _Frame:
+    """Gives a kernel pointers to its data, and passes it those that it asks for."""
+
+    def __init__(self, name: str, values: Sequence[Value], layouts: Mapping[Value, Layout]) -> None:
+        self.name, self.values, self.layouts = name, list(values), layouts
+        self.pointers: dict[Stored | Temporary, Var] = {}
+        self.wanted: list[Stored | Temporary] = []
+        self.found: Temporary | None = None
+        self.traced = 0
+
+    def _pointer(self, argument: Stored | Temporary, dtype: DType, wanted: bool = True) -> Pointer:
+        if wanted and argument not in self.wanted:
+            self.wanted.append(argument)
+        return Pointer(self.pointers.setdefault(argument, Var(pointer, 1, f"p{len(self.pointers)}")), dtype)
+
+    def view(self, value: Value, wanted: bool = True) -> View:
+        base = self._pointer(Stored(self.values.index(value)), value.dtype, wanted)
+        return self.layouts.get(value, Layout.row_major(value.rank)).view(base, value.shape)
+
+    def read(self, value: Value) -> Tensor:
+        """A value that is never read, like a weight that is only used packed, need not be stored."""
+        view = self.view(value, wanted=False)
+
+        def element(index: Shape) -> Expr:
+            self._pointer(Stored(self.values.index(value)), value.dtype)
+            return Read(value.dtype, 1, view, index)
+
+        return Tensor(value.shape, value.dtype, element)
+
+    def operands(self, kernel: Kernel[Any, Any], anchor: Node, nodes: Sequence[Node], stores: bool) -> Operands:
+        def epilogue(result: Tensor) -> Tensor:
+            return Inliner(nodes, self.read, {anchor.output: result})[nodes[-1].output]
+
+        tensors, packed = Inliner(nodes, self.read), {}
+        for i, pack in kernel.packing().items():
+            value = anchor.inputs[i]
+            argument = Stored(self.values.index(value), pack, (kernel.name, kernel.op, kernel.config, i))
+            packed[i] = self._pointer(argument, value.dtype)
+        temporaries = [
+            Layout.row_major(type.rank).view(self._pointer(Temporary(type), type.dtype), type.shape)
+            for type in kernel.temporaries()
+        ]
+        found = Temporary(TensorType(int64, (len(kernel.op.binds),)))
+        self.found = found if kernel.op.binds else None
+        outputs = [self.view(value) for value in nodes[-1].outputs] if stores else []
+        sizes = self._pointer(found, int64, bool(kernel.op.binds))
+        return Operands([tensors[x] for x in anchor.inputs], outputs, packed, temporaries, sizes, epilogue)
+
+    def task(self, launch: Launch, sizes: Sequence[Symbol], missing: Sequence[Stored] = ()) -> Task:
+        scratches: list[Scratch] = []
+
+        def body(arguments: Expr, number: Expr, scratch: Expr) -> None:
+            for position, size in enumerate(sizes):
+                bind(size, Pointer(arguments, int64)[position])
+            scratches.append(Scratch(scratch))
+            launch.body(0 if launch.tasks == 1 else index_from(number, 0, launch.tasks - 1), scratches[0])
+
+        self.traced += 1
+        function = trace(f"{self.name}_{self.traced}", {"arguments": pointer, "task": int64, "scratch": pointer}, body)
+        arguments = tuple(argument for argument in self.wanted if argument not in missing)
+        words = Pointer(function.params[0], pointer, len(sizes))
+        loads = tuple(ir.Load(self.pointers[argument], words + i) for i, argument in enumerate(arguments))
+        scratch = scratches[0].size if scratches[0].size != SCRATCH_HEADER else 0
+        return Task(replace(function, body=loads + function.body), launch.tasks, scratch, arguments)

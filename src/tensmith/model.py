@@ -59,7 +59,7 @@ class Model:
             if name in named:
                 raise InputError(f"input {name!r} was given both by position and by name")
             named[name] = value
-        results = self._executable.run(named)
+        results = self.run(named)
         return results[0] if len(results) == 1 else results
 
     def benchmark(self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0) -> Benchmark:

@@ -11,9 +11,10 @@ from onnx import ModelProto, ValueInfoProto
 from tensmith.dtypes import Array
 from tensmith.errors import OpenInputError
 from tensmith.frontends.onnx import OnnxFile, OnnxSource, import_onnx, read_onnx
-from tensmith.frontends.onnx.inputs import Shapes, declared_shape, fed_inputs
+from tensmith.frontends.onnx.inputs import declared_shape, fed_inputs
 from tensmith.frontends.onnx.tensors import element_type
 from tensmith.graph import Graph
+from tensmith.graph.shapes import Shapes
 from tensmith.model import Model
 from tensmith.reports import Profile
 from tensmith.runtime import checks

@@ -22,6 +22,7 @@ PadMode = Literal["constant", "edge", "reflect", "wrap"]
 class Pad(Op):
     """Takes the tensor and, in constant mode, a scalar to pad with. Only that mode can have negative amounts."""
 
+    reads_once = True
     before: Shape
     after: Shape
     mode: PadMode

@@ -22,7 +22,7 @@ from onnx import (
 from tensmith.dtypes import Array
 from tensmith.errors import ModelError, UnsupportedError
 from tensmith.frontends.onnx.files import OnnxFile, OnnxSource, read_onnx
-from tensmith.frontends.onnx.inputs import Shapes, add_inputs, fed_inputs
+from tensmith.frontends.onnx.inputs import add_inputs, fed_inputs
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.registry import CONVERTERS, Node
 from tensmith.frontends.onnx.schemas import Opsets, domain_of, find_schema, read_opsets
@@ -30,6 +30,7 @@ from tensmith.frontends.onnx.structure import callee, in_order, label, local_fun
 from tensmith.frontends.onnx.support import require_support
 from tensmith.frontends.onnx.tensors import TensorReader
 from tensmith.graph import Graph, GraphBuilder, Value, constant, named
+from tensmith.graph.shapes import Shapes
 
 Attributes = Mapping[str, AttributeProto]
 

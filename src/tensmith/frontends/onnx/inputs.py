@@ -1,19 +1,17 @@
 """A model's inputs, with the shapes and values that the caller has fixed."""
 
 from collections.abc import Mapping, Sequence, Sized
-from numbers import Integral
 
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
-from tensmith import sym
 from tensmith.dtypes import Array
 from tensmith.errors import InputError, OpenInputError
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.tensors import element_type
 from tensmith.graph import GraphBuilder, Value, constant
+from tensmith.graph.shapes import Shapes, fit_shape
 
-Shapes = Mapping[str, Sequence[int | str | None]]
 Declared = list[int | str]
 _NO_NAME = ("", "?", "None", "-1")  # exporters write these for any open size, so two of them need not be equal
 
@@ -70,20 +68,9 @@ def _constant(info: ValueInfoProto, array: Array) -> Value:
 def _fix(
     name: str, declared: Declared | None, shape: Sequence[int | str | None], fixed: dict[str, int | str]
 ) -> Declared:
-    """Notes in `fixed` what `shape` says of each named size. None or a name in it leaves an axis open."""
     if isinstance(shape, str) or not isinstance(shape, Sized):
         raise InputError(f"the shape of input {name!r} must be a tuple of sizes, not {shape!r}")
     if declared is None:
         declared = [f"{name}[{axis}]" for axis in range(len(shape))]
-    problem = f"input {name!r} cannot have shape {tuple(shape)}: the model takes ({', '.join(map(str, declared))})"
-    if len(shape) != len(declared):
-        raise InputError(problem)
-    for size, wanted in zip(declared, shape, strict=True):
-        if wanted is None or wanted == size:
-            continue
-        valid = isinstance(wanted, str) or (isinstance(wanted, Integral) and 0 <= wanted <= sym.LARGEST)
-        if isinstance(size, int) or not valid:
-            raise InputError(problem)
-        if fixed.setdefault(size, wanted if isinstance(wanted, str) else int(wanted)) != wanted:
-            raise InputError(f"{problem}, and {size} is already {fixed[size]}")
+    fit_shape(name, declared, shape, fixed)
     return declared

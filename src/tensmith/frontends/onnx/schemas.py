@@ -29,7 +29,6 @@ class Schema:
     def __init__(self, schema: Any, opset: int) -> None:
         self._schema, self._opset = schema, opset
         self.version = schema.since_version
-        self.has_body = schema.has_function or schema.has_context_dependent_function
         self.defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
         self._attribute_types = {name: int(a.type) for name, a in schema.attributes.items()}
         # A type that a later opset allows means the same in an earlier one.
@@ -38,6 +37,8 @@ class Schema:
             (x.name, x.type_str if x.is_homogeneous else None, _dtype_names(x.types | newest.get(x.name, set())))
             for x in schema.inputs
         ]
+        takes_tensors = all(allowed for *_, allowed in self._inputs)
+        self.has_body = takes_tensors and (schema.has_function or schema.has_context_dependent_function)
 
     def check(self, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]) -> None:
         if len(inputs) > self._schema.max_input:

@@ -1,0 +1,29 @@
+"""Well-known networks with seeded weights, for trying Tensmith without a download."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tensmith.errors import ModelError
+from tensmith.frontends.zoo import bert, vision
+from tensmith.frontends.zoo.weights import Weights
+from tensmith.graph import Graph, GraphBuilder, Value
+from tensmith.graph.shapes import Shapes, fix_shapes
+
+_IMAGE: Shapes = {"x": (1, 3, 224, 224)}
+_MODELS: dict[str, tuple[Callable[[GraphBuilder, Weights], dict[str, Value]], Shapes]] = {
+    "resnet18": (partial(vision.resnet, vision.basic_block, (2, 2, 2, 2)), _IMAGE),
+    "resnet50": (partial(vision.resnet, vision.bottleneck, (3, 4, 6, 3)), _IMAGE),
+    "mobilenetv2": (vision.mobilenet_v2, _IMAGE),
+    "bert": (bert.bert, {"input_ids": (1, 128)}),
+}
+NAMES = tuple(_MODELS)
+
+
+def get(name: str, shapes: Shapes | None = None) -> Graph:
+    """For one 224 by 224 image or 128 tokens, unless `shapes` gives other sizes. None there leaves an axis open."""
+    if name not in _MODELS:
+        raise ModelError(f"the zoo has no model {name!r}; it has {', '.join(NAMES)}")
+    network, usual = _MODELS[name]
+    with GraphBuilder() as builder:
+        graph = builder.finish(network(builder, Weights()))
+    return fix_shapes(graph, shapes or usual)

@@ -86,7 +86,7 @@ class Schedule:
             if axis in shared:
                 cuts[axis] = Cut()
             else:
-                cuts[axis] = Cut(sym.maximum(work // inside, granule), granule)
+                cuts[axis] = Cut(sym.maximum(work // (inside or 1), granule), granule)
                 inside = inside * sizes[axis]
         return Tiling(tuple(cuts[axis] for axis in formula.axes), tuple(map(formula.axes.index, self.order)))
 

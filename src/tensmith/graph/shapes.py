@@ -56,7 +56,8 @@ def _rebuild(graph: Graph, sizes: Mapping[Symbol, Dim]) -> Graph:
         new = {value: builder.input(value.name, _with_sizes(value.shape, sizes), value.dtype) for value in graph.inputs}
         for node in graph.nodes:
             for bound in node.op.binds:  # their bounds may name the sizes
-                sizes[bound] = sym.symbol(bound.name, *_with_sizes((bound.first, bound.last), sizes), bound.source)
+                first, last = _with_sizes((bound.first, bound.last), sizes)
+                sizes[bound] = sym.symbol(bound.name, first, last, bound.source)
             with named(node.name):
                 results = apply_many(_with_sizes(node.op, sizes), *(new.get(value, value) for value in node.inputs))
             new.update(zip(node.outputs, results, strict=True))

@@ -1,0 +1,30 @@
+"""The `tensmith` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+
+from typer import Typer
+
+from tensmith.cli import inspecting, running
+from tensmith.errors import TensmithError
+from tensmith.reports import printable
+
+app = Typer(
+    help="An auto-tuning compiler for neural networks.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(running.run)
+app.command("bench")(running.bench)
+app.command("profile")(running.profile)
+app.command("inspect")(inspecting.inspect)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="tensmith")
+    except TensmithError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,64 @@
+"""The command that looks into a model and its build."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+from tensmith.cli import options
+from tensmith.cli.output import report, specs_data, specs_table
+from tensmith.errors import OpenInputError, UnsupportedError
+from tensmith.reports import table
+
+if TYPE_CHECKING:
+    from tensmith.graph.shapes import Shapes
+
+Show = Annotated[Literal["graph", "plan", "loops", "llvm", "asm"] | None, Option(help="Print this stage of the build.")]
+
+
+def inspect(
+    model: options.ModelName,
+    show: Show = None,
+    shape: options.Shapes = None,
+    target: options.TargetName = "host",
+    threads: options.Threads = None,
+    precision: options.Precision = "fp32",
+    as_json: options.Json = False,
+) -> None:
+    """Describe a model, or print a stage of its build.
+
+    Without --show it compiles nothing, and fails if the model is not supported.
+    """
+    from tensmith import api, compiler, sources
+    from tensmith.plan import make_plan
+
+    machine, shapes = api.checked_target(target, threads, precision), options.parse_shapes(shape)
+    if show is None:
+        _describe(model, shapes, as_json)
+        return
+    graph = compiler.prepare(sources.load_graph(model, shapes))
+    text = compiler.show(graph, make_plan(graph, machine), show).expandtabs()
+    report(as_json, {"stage": show, "text": text}, text)
+
+
+def _describe(model: str, shapes: Shapes, as_json: bool) -> None:
+    from tensmith.sources import load_graph
+
+    try:
+        graph = load_graph(model, shapes)
+    except OpenInputError as error:
+        reason = f"it is compiled when it runs, for the inputs that it meets: {error}"
+        report(as_json, {"supported": True, "reason": reason}, f"The model is supported, but {reason}")
+        return
+    except UnsupportedError as error:
+        if as_json:
+            report(as_json, {"supported": False, "reason": str(error)}, "")
+        raise
+    counts = dict(Counter(node.op.name for node in graph.walk()).most_common())
+    inputs, outputs = graph.input_specs, graph.output_specs
+    data = {"supported": True, "inputs": specs_data(inputs), "outputs": specs_data(outputs), "operators": counts}
+    operators = table(["operator", "count"], ([name, str(count)] for name, count in counts.items()), ["count"])
+    parts = [specs_table("input", inputs), specs_table("output", outputs), operators, "The model is supported."]
+    report(as_json, data, "\n\n".join(parts))

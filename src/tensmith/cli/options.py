@@ -1,0 +1,49 @@
+"""The arguments and options that commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tensmith.errors import InputError
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or the name of a model in the zoo.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="INPUT=1x3x224x224", help="Fix an input's open dimensions. May be repeated."),
+]
+Sizes = Annotated[
+    list[str] | None,
+    Option("--size", metavar="DIMENSION=N", help="Measure with a dimension that stays open at N. May be repeated."),
+]
+TargetName = Annotated[str, Option("--target", metavar="NAME", help="The machine to generate code for.")]
+Threads = Annotated[int | None, Option(metavar="N", help="Threads to run on.  [default: all available]")]
+Precision = Annotated[str, Option(metavar="NAME", help="The precision of the arithmetic.")]
+Records = Annotated[Path | None, Option(metavar="FILE", help="A tuning log whose best configs to use.")]
+Seconds = Annotated[float, Option(metavar="SECONDS", help="How long to measure for.")]
+Inputs = Annotated[
+    list[str] | None,
+    Argument(metavar="INPUTS", help="FILE.npy in the order of the model's inputs, NAME=FILE.npy, or FILE.npz."),
+]
+Json = Annotated[bool, Option("--json", help="Report as JSON.")]
+
+
+def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:
+    pairs = _pairs(arguments, "--shape", r"(\d{1,18}([x,]\d{1,18})*)?", "input=1x3x224x224")
+    return {name: tuple(map(int, re.findall(r"\d+", shape))) for name, shape in pairs.items()}
+
+
+def parse_sizes(arguments: list[str] | None) -> dict[str, int] | None:
+    return {name: int(size) for name, size in _pairs(arguments, "--size", r"\d{1,18}", "batch=8").items()} or None
+
+
+def _pairs(arguments: list[str] | None, option: str, pattern: str, example: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for argument in arguments or []:
+        name, _, value = argument.rpartition("=")
+        if not name or not re.fullmatch(pattern, value):
+            raise InputError(f"{option} {argument!r} is not of the form {option} {example}")
+        if pairs.setdefault(name, value) != value:
+            raise InputError(f"{option} is given twice for {name!r}")
+    return pairs

@@ -1,0 +1,71 @@
+"""Tells apart the things that users pass as a model, and hands each to its frontend."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensmith.errors import InputError, ModelError
+from tensmith.frontends import zoo
+from tensmith.graph import Graph
+from tensmith.graph.shapes import Shapes, fix_shapes
+
+if TYPE_CHECKING:
+    from tensmith.frontends.onnx import OnnxSource
+
+    Source = OnnxSource | Graph
+
+
+def is_onnx(model: object) -> bool:
+    """A file wins over the zoo's model of the same name."""
+    if isinstance(model, str):
+        return os.path.isfile(model)  # noqa: PTH113 (Path raises for a name that is too long)
+    onnx = sys.modules.get("onnx")  # slow to load, and whoever has a ModelProto has loaded it
+    return isinstance(model, os.PathLike | bytes) or (onnx is not None and isinstance(model, onnx.ModelProto))
+
+
+def load_graph(model: Source, shapes: Shapes) -> Graph:
+    if isinstance(model, Graph):
+        return fix_shapes(model, shapes)
+    if is_onnx(model):
+        from tensmith.frontends.onnx import import_onnx
+
+        return import_onnx(model, shapes)
+    if not isinstance(model, str):
+        raise ModelError(
+            f"a model is an ONNX file or ModelProto, a Graph or a name from the zoo, not {type(model).__name__}"
+        )
+    if model not in zoo.NAMES:
+        raise ModelError(f"{model!r} is neither a file nor a model in the zoo, which has {', '.join(zoo.NAMES)}")
+    return zoo.get(model, shapes)
+
+
+def wanted_shapes(model: Source, shapes: Shapes | None, example_inputs: Any) -> Shapes:
+    """Those of the examples, and `shapes` over them."""
+    shapes = {} if shapes is None else shapes
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"shapes must be a dict from an input's name to its shape, not {shapes!r}")
+    for name, shape in shapes.items():
+        if not isinstance(shape, tuple | list):
+            raise InputError(f"the shape for {name!r} must be a tuple of sizes, not {shape!r}")
+    if example_inputs is None:
+        return shapes
+    if not isinstance(example_inputs, Mapping):
+        examples, names = example_inputs if isinstance(example_inputs, Sequence) else [example_inputs], _names(model)
+        if len(examples) != len(names):
+            raise InputError(f"example_inputs has {len(examples)} entries, but the model's inputs are {names}")
+        example_inputs = dict(zip(names, examples, strict=True))
+    return {**{name: tuple(np.shape(x)) for name, x in example_inputs.items()}, **shapes}
+
+
+def _names(model: Source) -> list[str]:
+    if isinstance(model, Graph) or not is_onnx(model):
+        return [value.name for value in load_graph(model, {}).inputs]
+    from tensmith.frontends.onnx import read_onnx
+    from tensmith.frontends.onnx.inputs import fed_inputs
+
+    return [info.name for info in fed_inputs(read_onnx(model).model.graph)]

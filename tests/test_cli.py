@@ -1,0 +1,152 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from small_models import classifier, classify, lookup
+
+from tensmith.cli import main
+
+X = np.random.default_rng(0).standard_normal((5, 16), np.float32)
+ODD_NAME = "[/bold]:smile:\x1b[2J"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(classifier(), "net.onnx")
+    onnx.save(lookup(), "lookup.onnx")
+    onnx.save(lookup(name=ODD_NAME, output="allow_pickle"), "odd.onnx")
+    unsupported = classifier()
+    unsupported.graph.node[0].op_type, unsupported.graph.node[1].op_type = "Frobnicate", "Twiddle"
+    onnx.save(unsupported, "unsupported.onnx")
+    np.save("x.npy", X)
+    np.savez("x.npz", x=X)
+    np.save("index.npy", np.array([3, 1]))
+    np.save("beyond.npy", np.array([4]))
+    np.save("pickled.npy", np.array([{}]))
+    Path("junk.npy").write_text("junk")
+    Path("cut.npz").write_bytes(Path("x.npz").read_bytes()[:-30])
+
+
+@pytest.fixture
+def tensmith(capsys):
+    def call(command, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(command.split())
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    return call
+
+
+@pytest.mark.parametrize("inputs", ["x.npy", "x=x.npy", "x.npz"])
+def test_run_writes_named_outputs(tensmith, inputs):
+    assert "float32" in tensmith(f"run net.onnx {inputs} -o y.npz").out
+    with np.load("y.npz") as outputs:
+        assert list(outputs) == ["scores", "hidden"]
+        np.testing.assert_allclose(list(outputs.values()), classify(X), atol=1e-5)
+
+
+def test_run_writes_a_single_output_bare(tensmith):
+    report = json.loads(tensmith("run lookup.onnx index.npy --output y.npy --json --threads 1 --target host").out)
+    assert report == {"outputs": [{"name": "value", "dtype": "float32", "shape": [2]}]}
+    assert np.load("y.npy").tolist() == [30, 10]
+
+
+def test_bench_reports_the_shapes_that_it_timed(tensmith):
+    for option, batch in [("", 1), ("--shape x=3x16", 3), ("--size batch=4", 4), ("x.npy", 5)]:
+        report = json.loads(tensmith(f"bench net.onnx --seconds 0 --json {option}").out)
+        assert report["median_ms"] > 0 and report["conditions"]["shapes"] == {"x": [batch, 16]}
+    assert "median ms" in tensmith("bench net.onnx --seconds 0").out
+
+
+def test_profile_lists_the_kernels(tensmith):
+    report = json.loads(tensmith("profile net.onnx --seconds 0 --json").out)
+    assert any("dense" in kernel["nodes"] and kernel["share_of_peak"] > 0 for kernel in report["kernels"])
+    assert "GFLOP/s" in tensmith("profile net.onnx --seconds 0").out
+
+
+def test_inspect_describes_a_model(tensmith):
+    report = json.loads(tensmith("inspect net.onnx --json").out)
+    assert report["supported"] and report["operators"]["matmul"] == 1
+    assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 16]}]
+    assert "(batch, 16)" in tensmith("inspect net.onnx").out
+
+
+def test_inspect_lists_all_that_is_unsupported(tensmith):
+    assert all(name in tensmith("inspect unsupported.onnx", 1).err for name in ("Frobnicate", "Twiddle", "dense"))
+    report = json.loads(tensmith("inspect unsupported.onnx --json", 1).out)
+    assert not report["supported"] and "Twiddle" in report["reason"]
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ("graph", "matmul("),
+        ("plan", "matmul"),
+        ("loops", "tensmith_run"),
+        ("llvm", "getelementptr"),
+        ("asm --target avx2", "vfmadd"),
+        ("asm --target cortex-a72", "fmla"),
+    ],
+)
+def test_inspect_shows_each_stage(tensmith, options, text):
+    assert text in tensmith(f"inspect net.onnx --show {options}").out
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["inspect odd.onnx", "inspect odd.onnx --show graph", "bench odd.onnx --seconds 0", "profile odd.onnx --seconds 0"],
+)
+def test_names_from_a_model_stay_text(tensmith, command):
+    assert r"[/bold]:smile:\x1b[2J" in tensmith(command).out
+
+
+def test_any_output_name_can_be_written(tensmith):
+    tensmith("run odd.onnx index.npy -o y.npz")
+    assert np.load("y.npz")["allow_pickle"].tolist() == [30, 10]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("bench nothing.onnx", "nothing.onnx"),
+        ("bench junk.npy", "junk.npy"),
+        ("bench net.onnx --target avx3", "avx2"),
+        ("bench net.onnx --threads 0", "threads"),
+        ("bench net.onnx --shape 1x16", "--shape input=1x3x224x224"),
+        ("bench net.onnx --size batch=many", "--size batch=8"),
+        ("bench net.onnx --size batch=1 --size batch=2", "twice"),
+        ("run net.onnx", "'x' is missing"),
+        ("run net.onnx nothing.npy", "cannot read nothing.npy"),
+        ("run net.onnx junk.npy", "not an intact"),
+        ("run net.onnx pickled.npy", "not an intact"),
+        ("run net.onnx cut.npz", "not an intact"),
+        ("run net.onnx x.npy x.npy", "more input files than inputs"),
+        ("run net.onnx x.npz x=x.npy", "given twice"),
+        ("run net.onnx x=x.npz", "names its own arrays"),
+        ("run net.onnx index.npy", "has type int64"),
+        ("run net.onnx x.npy -o y.npy", "2 outputs"),
+        ("run net.onnx x.npy -o y.txt", ".npy or .npz"),
+        ("run net.onnx x.npy -o nowhere/y.npz", "no folder"),
+        ("run net.onnx x.npz -o ./x.npz", "also read"),
+        ("run lookup.onnx beyond.npy -o x.npy", "index is out of range"),
+        ("run odd.onnx beyond.npy", r"\x1b[2J"),
+    ],
+)
+def test_bad_input_gets_one_plain_message_and_changes_no_file(tensmith, command, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    printed = tensmith(command, 1)
+    assert not printed.out and printed.err.startswith("error: ") and message in printed.err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_help_needs_no_compiler():
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "tensmith", "--help"], capture_output=True)
+    assert result.returncode == 0 and b"inspect" in result.stdout
+    assert b"numpy" not in result.stderr

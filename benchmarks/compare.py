@@ -1,0 +1,155 @@
+"""Times Tensmith, untuned and tuned, beside ONNX Runtime and OpenVINO, in fp32 on the same files and inputs.
+
+    python benchmarks/compare.py                                      the first suite, tuned for a minute a model
+    python benchmarks/compare.py resnet18 minilm --threads 1 2 --budget 0
+    python benchmarks/compare.py second --budget 0                    the second suite
+
+Run nothing else meanwhile. Only times from the same run can be compared.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from check import TOLERANCE, largest_error
+from models import SUITE, Benchmark, Feeds
+from peers import Run, with_onnxruntime, with_openvino
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from second_suite import SECOND_SUITE
+from timing import alternate, timed
+
+import tensmith
+from tensmith.target import available_cores
+
+BENCHMARKS = SUITE | SECOND_SUITE
+GROUPS = {"first": SUITE, "second": SECOND_SUITE, "all": BENCHMARKS}
+OURS, PEERS = ("untuned", "tuned"), ("onnxruntime", "openvino")
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    shape: str
+    threads: int
+    ms: dict[str, float]  # by engine
+    errors: dict[str, float]  # the largest difference from ONNX Runtime over its largest output
+    compile_seconds: float
+    gflop: float  # of the plain algorithms, so Winograd can take a model past the peak
+    peak_gflops: float
+
+    def cells(self) -> list[str]:
+        ours = [self.ms[name] for name in OURS if name in self.ms]
+        faster_peer = min(self.ms[name] for name in PEERS if name in self.ms)
+        return [
+            self.model, self.shape, str(self.threads),
+            *(f"{self.ms[name]:.2f}" if name in self.ms else "-" for name in OURS + PEERS),
+            *(" / ".join(f"{peer / ms:.2f}" for ms in ours) for peer in (self.ms["onnxruntime"], faster_peer)),
+            " / ".join(f"{self.gflop / ms * 1e3 / self.peak_gflops:.0%}" for ms in ours),
+            f"{self.error:.0e}" + ("" if self.error <= TOLERANCE else " WRONG"), f"{self.compile_seconds:.1f}",
+        ]  # fmt: skip
+
+    @property
+    def error(self) -> float:
+        return max((self.errors[name] for name in OURS if name in self.errors), key=lambda x: (x != x, x))
+
+
+def feeds_for(benchmark: Benchmark, options: argparse.Namespace) -> Feeds:
+    """A size that the model does not have, such as the length of an image, is passed over."""
+    known = inspect.signature(benchmark.feeds).parameters
+    return benchmark.feeds(**{name: n for name in ("batch", "length") if name in known and (n := vars(options)[name])})
+
+
+def compile_cold(file: Path, **settings) -> tuple[tensmith.Model, float]:
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TENSMITH_CACHE_DIR=empty):
+        return timed(partial(tensmith.compile, file, **settings))
+
+
+def tuned(file: Path, log: Path, budget: float, feeds: Feeds, untuned: tensmith.Model, **settings) -> Run | None:
+    if log.exists():
+        return tensmith.compile(file, records=log, **settings).run
+    if not budget:
+        return None
+    axes = (pair for spec in untuned.inputs for pair in zip(spec.shape, feeds[spec.name].shape, strict=True))
+    sizes = {dim: n for dim, n in axes if isinstance(dim, str)}
+    return tensmith.tune(file, budget=budget, log=log, sizes=[sizes] if sizes else None, **settings).run
+
+
+def compare(benchmark: Benchmark, threads: int, options: argparse.Namespace) -> Result:
+    file, feeds = benchmark.file(), feeds_for(benchmark, options)
+    shapes = None if options.dynamic else {name: x.shape for name, x in feeds.items()}
+    shape = "x".join(map(str, next(iter(feeds.values())).shape))
+    model, compile_seconds = compile_cold(file, shapes=shapes, threads=threads)
+    engines = {"untuned": model.run}
+    log = options.logs / f"{benchmark.name}-{shape}{'-dynamic' * options.dynamic}-{threads}.jsonl"
+    if run := tuned(file, log, options.budget, feeds, model, shapes=shapes, threads=threads):
+        engines["tuned"] = run
+    engines["onnxruntime"] = with_onnxruntime(file, threads)
+    try:
+        engines["openvino"] = with_openvino(file, threads, shapes)
+    except RuntimeError as error:
+        print(f"OpenVINO cannot load {benchmark.name}: {error}", file=sys.stderr)
+
+    expected = engines["onnxruntime"](feeds)
+    errors = {name: float(largest_error(run(feeds), expected)) for name, run in engines.items()}
+    seconds = alternate({name: partial(run, feeds) for name, run in engines.items()}, options.rounds, options.seconds)
+    profile = model.profile(feeds, seconds=0)
+    ms, gflop = {name: 1e3 * s for name, s in seconds.items()}, profile.gflops * profile.total_ms / 1e3
+    return Result(benchmark.name, shape, threads, ms, errors, compile_seconds, gflop, profile.peak_gflops)
+
+
+def table(results: list[Result]) -> Table:
+    headings = [
+        "Model", "Input", "Threads", "Untuned ms", "Tuned ms", "ONNX Runtime ms", "OpenVINO ms", "Over ONNX Runtime",
+        "Over faster peer", "Share of peak", "Error", "Compile s",
+    ]  # fmt: skip
+    shown = Table(*headings, box=box.MARKDOWN)
+    for result in results:
+        shown.add_row(*result.cells())
+    return shown
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=["first"], help=", ".join([*GROUPS, *BENCHMARKS]))
+    parser.add_argument("--threads", type=int, nargs="+", default=[available_cores()])
+    parser.add_argument("--budget", type=float, default=60, help="seconds of tuning for each row; 0 for none")
+    parser.add_argument("--logs", type=Path, help="a folder for tuning logs; a row that has one is not tuned again")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--length", type=int, help="of the sequence, for models that take one")
+    parser.add_argument("--dynamic", action="store_true", help="leave the open dimensions open in every engine")
+    parser.add_argument("--rounds", type=int, default=3, help="how many turns each engine gets")
+    parser.add_argument("--seconds", type=float, default=0.6, help="of timing for each engine, over all its turns")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    options = parser.parse_args()
+    if unknown := set(options.models) - {*GROUPS, *BENCHMARKS}:
+        parser.error(f"no model is named {', '.join(sorted(unknown))}; choose from {', '.join([*GROUPS, *BENCHMARKS])}")
+    return options
+
+
+def main() -> int:
+    options, results = parse(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        options.logs = options.logs or Path(scratch)
+        options.logs.mkdir(parents=True, exist_ok=True)
+        for name in (name for choice in options.models for name in GROUPS.get(choice, [choice])):
+            for threads in options.threads:
+                results.append(compare(BENCHMARKS[name], threads, options))
+                print(*results[-1].cells(), sep="  ", file=sys.stderr)
+    if options.json:
+        print(json.dumps([asdict(result) for result in results], indent=2))
+    else:
+        Console(width=200).print(table(results))
+    return 0 if all(result.error <= TOLERANCE for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -9,7 +9,10 @@ from tensmith.kernels.accumulate import AccumulateKernel
 from tensmith.kernels.base import Kernel, Problem
 from tensmith.kernels.determinant import DeterminantKernel
 from tensmith.kernels.entropy import EntropyKernel
+from tensmith.kernels.conv import ConvKernel
+from tensmith.kernels.depthwise import DepthwiseKernel
 from tensmith.kernels.generic import Generic
+from tensmith.kernels.matmul import MatmulKernel
 from tensmith.kernels.nonzero import NonZeroKernel
 from tensmith.kernels.scatter import ScatterKernel
 from tensmith.kernels.sort import SmallestKernel
@@ -17,6 +20,9 @@ from tensmith.kernels.suppress import SuppressKernel
 
 KERNELS: list[type[Kernel[Any, Any]]] = [
     Generic,
+    MatmulKernel,
+    ConvKernel,
+    DepthwiseKernel,
     NonZeroKernel,
     AccumulateKernel,
     DeterminantKernel,

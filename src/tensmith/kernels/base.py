@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tensmith import sym
-from tensmith.compute.tensor import Tensor, flatten
+from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
 from tensmith.dispatch.workload import Knob, Operand, Workload
-from tensmith.dtypes import Array, DType, int64, uint8
+from tensmith.dtypes import Array, DType, bool_, int64
 from tensmith.errors import ConfigError
 from tensmith.graph import Op, TensorType
 from tensmith.graph.op import symbols_of
 from tensmith.loops.builder import Pointer, when
 from tensmith.loops.expr import Expr, equal, offset_by
 from tensmith.runtime.abi import ALIGNMENT, SCRATCH_HEADER
-from tensmith.sym import Dim, Symbol
+from tensmith.sym import Dim, Shape, Symbol
 from tensmith.target import Target
 
 CACHE_LINE = 64
+_CONFLICTING_PITCH = 1024  # rows a multiple of this apart share a few of L1's sets
 _UNHINTED_SIZE = 64
 
 Space = Mapping[str, Sequence[Knob]]
@@ -73,7 +74,7 @@ class Scratch:
     """A thread's own memory during one launch. What a task leaves there, the thread's next task finds."""
 
     def __init__(self, base: Expr) -> None:
-        self._base, self._tags = base, 0
+        self._base, self._flags = base, 0
         self.size: Dim = SCRATCH_HEADER
 
     def take(self, dtype: DType, count: Dim) -> Pointer:
@@ -83,14 +84,18 @@ class Scratch:
 
     @contextmanager
     def unless_held(self, *dims: Dim) -> Iterator[None]:
-        """Skips the block if this thread last ran it with the same tiles. `dims` are all that the block depends on."""
-        tiles = sorted((s for s in sym.free(*dims) if s.source is sym.fresh_symbol), key=lambda symbol: symbol.name)
-        assert self._tags < SCRATCH_HEADER // int64.size
-        tag, self._tags = Pointer(self._base, uint8).of(int64) + self._tags, self._tags + 1
-        key = flatten([tile - tile.first for tile in tiles], [tile.last - tile.first + 1 for tile in tiles]) + 1
-        with when(~equal(tag.load(), key)):
+        """Skips the block if this thread last ran it with the same `dims`, which must be all that it depends on."""
+        assert self._flags < SCRATCH_HEADER
+        valid, self._flags = Pointer(self._base, bool_, self._flags), self._flags + 1
+        varying = [dim for dim in dims if not isinstance(dim, int)]
+        last, held = self.take(int64, len(varying)), valid.load()
+        for position, dim in enumerate(varying):
+            held = held & equal(last[position], dim)
+        with when(~held):
             yield
-            tag.store(key)
+            valid.store(True)
+            for position, dim in enumerate(varying):
+                last[position] = dim
 
 
 @dataclass(frozen=True)
@@ -170,3 +175,10 @@ class Kernel(Generic[O, C]):
 def require(condition: bool, problem: str) -> None:
     if not condition:
         raise ConfigError(problem)
+
+
+def spaced_rows(layout: Layout, shape: Shape, dtype: DType) -> Layout:
+    """A register tile reads several rows in step, so they should not compete for a cache set."""
+    run = shape[layout.order[-1]] if layout.order else 1
+    conflicts = isinstance(run, int) and run * dtype.size % _CONFLICTING_PITCH == 0 and run != sym.product(shape)
+    return replace(layout, pad=CACHE_LINE // dtype.size) if conflicts and not layout.block else layout

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 from tensmith import sym
 from tensmith.compute.formula import Formula, likely_extent
@@ -12,13 +11,11 @@ from tensmith.compute.view import Layout
 from tensmith.dtypes import pointer
 from tensmith.graph import Graph, Kind, Value
 from tensmith.graph.inline import Inliner
-from tensmith.kernels.base import CACHE_LINE
+from tensmith.kernels.base import spaced_rows
 from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import const
 from tensmith.ops.views import Transpose
 from tensmith.plan.fusion import Draft
-
-_CONFLICTING_PITCH = 1024  # rows a multiple of this apart share a few of L1's sets
 
 
 def choose_layout(graph: Graph, draft: Draft, wanted: Layout | None, layouts: Mapping[Value, Layout]) -> Layout | None:
@@ -26,10 +23,10 @@ def choose_layout(graph: Graph, draft: Draft, wanted: Layout | None, layouts: Ma
     if draft.anchor.op.kind == Kind.OPAQUE:
         return None
     value = draft.result.output
-    if value in graph.outputs:
-        layout = wanted
-    else:
-        layout = _with_pitch(graph, value, wanted or _like_inputs(draft, layouts))
+    layout = wanted
+    if value not in graph.outputs:
+        layout = wanted or _like_inputs(draft, layouts)
+        layout = spaced_rows(layout, value.shape, value.dtype) if _feeds_heavy(graph, value) else layout
     return None if layout is None or (layout.is_row_major(value.shape) and not wanted) else layout
 
 
@@ -56,17 +53,8 @@ def _like_inputs(draft: Draft, layouts: Mapping[Value, Layout]) -> Layout:
     return plain if best is None else Layout(best)
 
 
-def _with_pitch(graph: Graph, value: Value, layout: Layout) -> Layout:
-    """A register tile reads several rows in step, so they should not compete for a cache set."""
-    run = value.shape[layout.order[-1]] if layout.order else 1
-    conflicts = isinstance(run, int) and run * value.dtype.size % _CONFLICTING_PITCH == 0 and run != value.type.size
-    if conflicts and not layout.block and _feeds_heavy(graph, value):
-        return replace(layout, pad=CACHE_LINE // value.dtype.size)
-    return layout
-
-
 def _feeds_heavy(graph: Graph, value: Value, depth: int = 3) -> bool:
-    """Directly, or through views that keep the innermost run whole."""
+    """Directly, or through views."""
     for user in graph.users[value]:
         if user.op.kind == Kind.HEAVY:
             return True

@@ -15,6 +15,7 @@ from tensmith.dtypes import Array, DType, int64, pointer
 from tensmith.graph import Graph, Node, TensorType, Value
 from tensmith.graph.inline import Inliner, is_literal
 from tensmith.kernels.base import Kernel, Launch, Operands, Scratch
+from tensmith.kernels.chain import chained
 from tensmith.kernels.generic import computing
 from tensmith.loops import ir
 from tensmith.loops.builder import Pointer, bind, index_from, trace
@@ -117,7 +118,7 @@ class Tracer:
         before = tuple(size for size in sizes if size not in kernel.op.binds)
         outputs = [Stored(frame.values.index(value)) for value in groups[-1][-1].outputs]
         measuring = tuple(frame.task(launch, before, outputs) for launch in kernel.measure(operands))
-        launches = [kernels.chain.launch(stages, step.chain)] if step.chain else kernel.launches(operands)
+        launches = [chained(stages, step.chain)] if step.chain else kernel.launches(operands)
         return Traced(measuring, frame.found, tuple(frame.task(launch, sizes) for launch in launches), sizes)
 
 

@@ -1,0 +1,68 @@
+"""Defaults and search spaces that the products share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tensmith.dispatch.workload import Knob
+from tensmith.kernels.base import Problem
+from tensmith.kernels.contraction import tile_shapes
+from tensmith.target import Dot, Target
+
+_TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
+_SMALLEST_TASK = 1 << 16  # multiply-adds
+
+
+@dataclass(frozen=True)
+class Split:
+    """The size of a task, and whether threads divide the rows or else the columns."""
+
+    rows: int
+    columns: int
+    by_rows: bool
+
+
+def split_product(target: Target, rows: int, columns: int, depth: int, taps: int, tile: tuple[int, int]) -> Split:
+    """Each core keeps the smaller operand whole and takes its share of the larger. `tile` is in elements."""
+    left, right = 4 * rows * depth, 4 * columns * depth * taps
+    tasks = max(1, min(target.cores * _TASKS_PER_CORE, rows * columns * depth * taps // _SMALLEST_TASK))
+    by_rows = right <= 2 * left + 4 * rows * columns and rows >= tile[0] * target.cores
+    if by_rows and right <= target.l2 // 3:
+        in_cache = max(tile[0], target.l2 // 8 // (4 * depth))
+        return Split(min(in_cache, max(tile[0], -(-rows // tasks))), columns, True)
+    blocks = -(-left // (target.l2 // 2))
+    panels = -(-columns // tile[1])
+    if by_rows or panels < target.cores:
+        blocks = -(-blocks // target.cores) * target.cores
+    blocks = min(blocks, max(1, rows // (2 * tile[0])))
+    return Split(-(-rows // blocks), tile[1] * max(1, panels * blocks // (2 * tasks)), by_rows or blocks > 1)
+
+
+def depth_block(target: Target, depth: int, taps: int, width: int) -> int:
+    """A block of weights and the one being prefetched leave most of L2 to the left operand."""
+    most = max(16, target.l2 // 5 // (4 * width * taps))
+    return 0 if depth <= most else most
+
+
+def dot_for(problem: Problem[Any]) -> Dot:
+    """Only a constant right operand can be interleaved as a dot instruction wants it."""
+    types = (problem.inputs[0].dtype, problem.inputs[1].dtype, problem.output.dtype)
+    return problem.target.dot(*types) if problem.constant[1] else Dot(*types)
+
+
+def register_space(target: Target, rows: int, vectors: int, depth: int) -> dict[str, list[Knob]]:
+    shapes = [(m, n) for m, n in tile_shapes(target) if n <= vectors and m <= rows]
+    useful = [(m, n) for m, n in shapes if 2 * m * n >= max(m * n for m, n in shapes)]
+    return {
+        "rows": sorted({m for m, _ in useful}),
+        "vectors": sorted({n for _, n in useful}),
+        "depth": [*(block for block in (32, 64, 128, 192, 256, 384, 512, 768, 1024) if block < depth), 0],
+        "unroll": [1, 2, 4],
+        "prefetch": [False, True],
+    }
+
+
+def shares(extent: int, least: int = 1, also: Iterable[int] = ()) -> list[Knob]:
+    """Sizes that cut `extent` into an even or a small number of pieces."""
+    counts = (1, 2, 3, 4, 6, 8, 12, 14, 16, 24, 28, 32, 48, 56, 64, 96, 128, 256, 512)
+    return sorted({-(-extent // count // least) * least for count in counts} | set(also))

@@ -1,0 +1,112 @@
+"""The register tile that every product runs on: matmul, convolution, Winograd's and attention's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tensmith import sym
+from tensmith.dtypes import int32
+from tensmith.kernels.base import CACHE_LINE
+from tensmith.loops import expr as e
+from tensmith.loops.builder import Pointer, Register, loop
+from tensmith.loops.expr import Expr
+from tensmith.loops.vectors import lane_mask
+from tensmith.sym import Dim
+from tensmith.target import Dot, Target
+
+_FMA_LATENCY = 4  # cycles, with two issued in each
+_L2_BYTES = 28  # that a core can stream in a cycle
+_TALLEST = 14  # more rows than this run out of registers for their addresses
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Memory to prefetch while multiplying: `step` elements for each step of the sum, in `lines` requests at most."""
+
+    start: Pointer
+    step: Dim
+    lines: float
+
+
+class Tile:
+    """Sums for `rows` rows of `vectors` vectors, held in registers."""
+
+    def __init__(self, dot: Dot, lanes: int, rows: int, vectors: int) -> None:
+        self.dot, self.lanes = dot, lanes
+        self.sums = [[Register(e.const(0, dot.total, lanes)) for _ in range(vectors)] for _ in range(rows)]
+
+    def __iter__(self) -> Iterator[tuple[int, int, Register]]:
+        return ((m, n, total) for m, row in enumerate(self.sums) for n, total in enumerate(row))
+
+    def accumulate(
+        self,
+        left: Sequence[Pointer],
+        left_step: Dim,
+        right: Callable[[Dim], Sequence[Expr]],
+        depth: Dim,
+        unroll: int,
+        ahead: Ahead | None = None,
+    ) -> None:
+        """sums[m][n] += left[m][k * left_step] * right(k)[n] for k below `depth`, `dot.depth` values of k at a time."""
+        group = self.dot.depth
+        steps = depth // group
+        rounds, rest = steps // unroll, steps % unroll
+        if sym.possible_values(rounds) != [0]:
+            with loop(rounds) as i:
+                if ahead:
+                    self._prefetch(ahead, i * unroll * group, unroll * group)
+                for u in range(unroll):
+                    self._step(left, left_step, right, (i * unroll + u) * group, group)
+        if sym.possible_values(rest) != [0]:
+            with loop(rest, rounds * unroll) as i:
+                self._step(left, left_step, right, i * group, group)
+        if depth % group != 0:
+            self._step(left, left_step, right, steps * group, depth % group)
+
+    def _prefetch(self, ahead: Ahead, k: Dim, count: int) -> None:
+        for line in range(-int(-ahead.lines * count // 1)):
+            (ahead.start + k * ahead.step + line * CACHE_LINE // ahead.start.dtype.size).prefetch(2)
+
+    def _step(self, left: Sequence[Pointer], step: Dim, right: Callable[[Dim], Sequence[Expr]], k: Dim, n: Dim) -> None:
+        dot, vectors = self.dot, right(k)
+        for first, row in zip(left, self.sums, strict=True):
+            value = (first + k * step).load(dot.depth, lane_mask(n, dot.depth))
+            for vector, total in zip(vectors, row, strict=True):
+                total.set(self._dot(total.get(), value, vector))
+
+    def _dot(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        dot = self.dot
+        if dot.intrinsic:
+            spread = e.bitcast(e.splat(e.bitcast(left, int32), self.lanes), dot.left)
+            return e.intrinsic(dot.intrinsic, dot.total, self.lanes, total, spread, right)
+        left, right = e.cast(left, dot.total), e.cast(right, dot.total)
+        return e.fma(left, right, total) if dot.total.is_float else left * right + total
+
+
+def fits_registers(target: Target, rows: int, vectors: int) -> bool:
+    """The sums, one row of the right operand, a broadcast of the left, and without FMA a product."""
+    return rows > 0 and vectors > 0 and rows * vectors + vectors + 1 + (not target.has_fma) <= target.registers
+
+
+def tile_shapes(target: Target, tallest: int = _TALLEST) -> list[tuple[int, int]]:
+    shapes = ((rows, vectors) for vectors in range(1, 9) for rows in range(1, tallest + 1))
+    return [shape for shape in shapes if fits_registers(target, *shape)]
+
+
+def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int]) -> float:
+    """For one step of the sum over all of `rows` by `vectors`, in tiles of `shape`."""
+
+    def tile(m: int, n: int) -> float:
+        bound = max(m * n / 2, (m + n) / 1.8, _FMA_LATENCY, n * target.vector_bytes / _L2_BYTES)
+        return bound + 0.03 * (m + n) if n else 0
+
+    tiles, (panels, last) = -(-rows // shape[0]), divmod(vectors, shape[1])
+    low, taller = divmod(rows, tiles)
+    heights = ((low, tiles - taller), (low + 1, taller))
+    return sum(count * (panels * tile(m, shape[1]) + tile(m, last)) for m, count in heights)
+
+
+def best_tile(target: Target, rows: int, vectors: int, tallest: int = _TALLEST) -> tuple[int, int]:
+    shapes = [(m, n) for m, n in tile_shapes(target, tallest) if m <= rows and n <= vectors]
+    return min(shapes, key=lambda shape: (step_cycles(target, rows, vectors, shape), -shape[0]))

@@ -1,0 +1,180 @@
+"""Direct convolution: a product whose rows are pixels and whose sum runs over taps and channels."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.compute.regions import Cut, Region, Span, Tiling
+from tensmith.compute.tensor import Tensor, unflatten
+from tensmith.compute.view import Layout, View
+from tensmith.dtypes import Array
+from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
+from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product
+from tensmith.kernels.contraction import best_tile, step_cycles
+from tensmith.kernels.output import Output
+from tensmith.kernels.product import Left, Product, Results, Right
+from tensmith.kernels.windowed import WindowedKernel, evenly_spaced, image_tiling
+from tensmith.loops.builder import Pointer, loop
+from tensmith.loops.expr import Expr
+from tensmith.ops.windows import Conv
+from tensmith.sym import Dim, Shape
+
+_TALLEST_SCATTERED = 8  # rows that each need a register for their address
+_TALLEST_OPEN = 6  # with an open size, there is code for each height up to the tile's
+
+
+@dataclass(frozen=True)
+class ConvConfig:
+    rows: int  # of the register tile
+    vectors: int
+    depth: int  # input channels in a block of the sum; 0 is all of them
+    unroll: int
+    prefetch: bool  # the next block of weights
+    wrap: bool  # a register tile may run on from one row of the image into the next
+    task_pixels: int
+    task_width: int  # 0 is the image's
+    task_channels: int
+    by_pixels: bool  # what the threads divide
+
+
+class ConvKernel(WindowedKernel[Conv, ConvConfig]):
+    name, runs = "conv", Conv
+
+    def __init__(self, problem: Problem[Conv], config: ConvConfig) -> None:
+        super().__init__(problem, config)
+        require(min(config.task_pixels, config.task_channels) > 0 <= config.task_width, "a task cannot be empty")
+        channels, self.depth = problem.inputs[1].shape[:2]
+        assert isinstance(channels, int)
+        self.columns = channels // self.op.groups
+        dot = dot_for(problem)
+        self.product = Product(self.target, dot, config.rows, config.vectors, self.depth, config.depth, config.unroll)
+
+    @classmethod
+    def accepts(cls, problem: Problem[Conv]) -> bool:
+        return all(isinstance(size, int) and size > 0 for size in problem.inputs[1].shape)
+
+    @staticmethod
+    def _sizes(problem: Problem[Conv]) -> tuple[int, int, int, int]:
+        """Likely pixels, then output and input channels of a group, and lanes."""
+        batch, channels, *space = map(problem.likely, problem.output.shape)
+        depth, lanes = problem.likely(problem.inputs[1].shape[1]), problem.target.lanes(problem.output.dtype)
+        return batch * int(np.prod(space)), channels // problem.op.groups, depth, lanes
+
+    @classmethod
+    def default(cls, problem: Problem[Conv]) -> ConvConfig:
+        target, window, (pixels, columns, depth, lanes) = problem.target, problem.op.window, cls._sizes(problem)
+        (rows, vectors), wrap = cls._tile(problem, pixels, -(-columns // lanes))
+        split = split_product(target, pixels, columns, depth, window.taps, (rows, vectors * lanes))
+        width = problem.likely(problem.output.shape[-1])
+        staged_row = 4 * depth * problem.op.groups * width * window.strides[-1]
+        pieces = -(-staged_row * (window.reach[0] + 1) // (target.l2 // 4)) if window.taps > 1 else 1
+        task_width = -(-width // pieces) if pieces > 1 else 0
+        unroll = depth if depth <= 4 else 2
+        block = depth_block(target, depth, window.taps, vectors * lanes)
+        channels = split.columns if problem.op.groups == 1 else max(columns, 4 * lanes)
+        return ConvConfig(rows, vectors, block, unroll, True, wrap, split.rows, task_width, channels, split.by_rows)
+
+    @staticmethod
+    def _tile(problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:
+        target, width = problem.target, problem.output.shape[-1]
+        if not all(isinstance(size, int) for size in problem.output.shape[2:]):
+            return best_tile(target, 60 * _TALLEST_OPEN, vectors, _TALLEST_OPEN), True
+        assert isinstance(width, int)
+        if problem.op.window.taps == 1 and set(problem.op.window.strides) == {1}:
+            return best_tile(target, pixels, vectors), True
+        straight, wrapped = best_tile(target, width, vectors), best_tile(target, pixels, vectors, _TALLEST_SCATTERED)
+        by_line = step_cycles(target, width, vectors, straight) * pixels / width
+        return (straight, False) if by_line <= 1.02 * step_cycles(target, pixels, vectors, wrapped) else (wrapped, True)
+
+    @classmethod
+    def space(cls, problem: Problem[Conv]) -> Space:
+        (pixels, columns, depth, lanes), default = cls._sizes(problem), cls.default(problem)
+        width = problem.likely(problem.output.shape[-1])
+        return register_space(problem.target, max(pixels, default.rows), -(-columns // lanes), depth) | {
+            "unroll": sorted({1, 2, 4, default.unroll}),
+            "wrap": [False, True],
+            "task_pixels": shares(pixels, width if problem.output.rank > 3 else 1, [default.task_pixels]),
+            "task_width": [*sorted({default.task_width, *(n for n in (32, 64, 128) if 2 * n <= width)} - {0}), 0],
+            "task_channels": shares(columns * problem.op.groups, lanes, [default.task_channels]),
+            "by_pixels": [False, True],
+        }
+
+    def packing(self) -> Mapping[int, Callable[[Array], Array]]:
+        def pack(weights: Array) -> Array:
+            grouped = weights.reshape(self.op.groups, self.columns, weights.shape[1], self.op.window.taps)
+            return self.product.pack(grouped.transpose(0, 3, 2, 1))
+
+        return {1: pack} if self.problem.constant[1] else {}
+
+    def tiling(self) -> Tiling:
+        config = self.config
+        channels = Cut(config.task_channels, self.product.width if self.op.groups == 1 else self.columns)
+        return image_tiling(
+            self.problem.output.shape, config.task_pixels, config.task_width, channels, config.by_pixels
+        )
+
+    def _groups(self, channels: Span) -> Span:
+        if self.op.groups == 1:
+            return Span.whole(1)
+        return Span(*(n // self.columns for n in (channels.start, channels.size, channels.most)))
+
+    def input_channels(self, channels: Span) -> Span:
+        groups = self._groups(channels)
+        return Span(*(n * self.depth for n in (groups.start, groups.size, groups.most)))
+
+    def _any_order(self) -> bool:
+        """Inputs are broadcast one at a time, so a few channels need not be adjacent."""
+        return self.product.dot.depth == 1 and sym.at_most(self.depth * self.op.groups, self.product.lanes // 2)
+
+    def reads(self, source: View) -> bool:
+        return super().reads(source) or (self._any_order() and evenly_spaced(source))
+
+    def staging_layout(self, source: View | None, shape: Shape) -> Layout:
+        if self._any_order() and not (source and source.is_dense_along(1)):
+            return Layout.row_major(len(shape))
+        return super().staging_layout(source, shape)
+
+    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
+        window, groups, pixels = self.op.window, self._groups(region[1]), (region[0], *region[2:])
+        outer, inner = ((), pixels) if self.config.wrap else (pixels[:-1], pixels[-1:])
+
+        def pixel(line: Dim, row: Dim) -> list[Dim]:
+            offsets = (*unflatten(line, [s.size for s in outer]), *unflatten(row, [s.size for s in inner]))
+            return [span.start + offset for span, offset in zip(pixels, offsets, strict=True)]
+
+        with loop(groups.size, groups.start) as group:
+
+            def first_tap(line: Dim, row: Dim) -> Pointer:
+                image, *position = pixel(line, row)
+                return source.at(image, group * self.depth, *window.position(position, [0] * len(position)))
+
+            def index(line: Dim, row: Dim, column: Dim) -> Shape:
+                image, *position = pixel(line, row)
+                return (image, group * self.columns + column, *position)
+
+            steps = [source.stride(axis) or 0 for axis in range(1, len(region))]
+            taps = [(n, step * gap) for n, step, gap in zip(window.size, steps[1:], window.dilations, strict=True)]
+            lines, length = (sym.product(span.size for span in spans) for spans in (outer, inner))
+            left = Left(first_tap, length, steps[0], lines, sym.product(span.most for span in pixels), taps)
+            results = Results(
+                lambda line, row, column, value, active: output.put(index(line, row, column), 1, value, active),
+                output.cost,
+                lambda line, row, column: output.prefetch(index(line, row, column)),
+            )
+            columns = region[1] if self.op.groups == 1 else Span.whole(self.columns)
+            self.product.multiply(left, self._right(operands, group, columns, scratch), columns, results, scratch)
+
+    def _right(self, operands: Operands, group: Dim, columns: Span, scratch: Scratch) -> Right:
+        product, window, weights = self.product, self.op.window, operands.inputs[1]
+        if self.problem.constant[1]:
+            start = group * product.packed_size(window.taps, self.columns)
+            return product.packed(operands.packed[1] + start, window.taps, self.config.prefetch)
+
+        def element(index: Shape) -> Expr:
+            tap, channel, column = index
+            return weights[(group * self.columns + column, channel, *unflatten(tap, window.size))]
+
+        matrix = Tensor((window.taps, self.depth, self.columns), weights.dtype, element)
+        return product.staged(matrix, columns, scratch, group)

@@ -1,0 +1,139 @@
+"""Matrix products, batched or not, with a constant or a run-time right operand."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tensmith import sym
+from tensmith.compute.regions import Cut, Region, Span, Tiling, each_index
+from tensmith.compute.tensor import Tensor, flatten
+from tensmith.compute.view import Layout, View
+from tensmith.dtypes import Array
+from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
+from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product
+from tensmith.kernels.contraction import best_tile
+from tensmith.kernels.output import Output
+from tensmith.kernels.product import Left, Product, Results, Right
+from tensmith.kernels.staging import RegionKernel
+from tensmith.ops.broadcast import broadcast_index
+from tensmith.ops.products import Matmul
+from tensmith.sym import Shape
+
+_TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
+_FEW_ROWS = 12  # they do not repay packing the right operand
+
+
+@dataclass(frozen=True)
+class MatmulConfig:
+    rows: int  # of the register tile
+    vectors: int
+    depth: int  # of a block of the sum; 0 is all of it
+    unroll: int
+    prefetch: bool  # the next block of constant weights; a run-time operand is packed instead
+    task_rows: int
+    task_columns: int
+    by_rows: bool  # what the threads divide
+
+
+class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
+    name, runs = "matmul", Matmul
+
+    def __init__(self, problem: Problem[Matmul], config: MatmulConfig) -> None:
+        super().__init__(problem, config)
+        require(config.task_rows > 0 and config.task_columns > 0, "a task needs rows and columns")
+        depth = problem.inputs[1].shape[-2]
+        self.product = Product(
+            self.target, dot_for(problem), config.rows, config.vectors, depth, config.depth, config.unroll
+        )
+
+    @classmethod
+    def accepts(cls, problem: Problem[Matmul]) -> bool:
+        return problem.inputs[1].shape[-2] != 0
+
+    @classmethod
+    def preference(cls, problem: Problem[Matmul]) -> int:
+        """With almost no columns the lanes are better spent on the sum, as the generic kernel spends them."""
+        columns = problem.output.shape[-1]
+        return -1 if isinstance(columns, int) and columns <= 2 else 1
+
+    @staticmethod
+    def _sizes(problem: Problem[Matmul]) -> tuple[int, int, int, int]:
+        """Likely rows, columns, depth and lanes."""
+        rows, columns, depth = map(problem.likely, (*problem.output.shape[-2:], problem.inputs[1].shape[-2]))
+        return rows, columns, depth, problem.target.lanes(problem.output.dtype)
+
+    @classmethod
+    def default(cls, problem: Problem[Matmul]) -> MatmulConfig:
+        target, (rows, columns, depth, lanes) = problem.target, cls._sizes(problem)
+        if isinstance(problem.output.shape[-2], int):
+            height, vectors = best_tile(target, rows, -(-columns // lanes))
+        else:
+            rows = max(rows, 16 * _TALLEST_OPEN)
+            height, vectors = best_tile(target, 60 * _TALLEST_OPEN, -(-columns // lanes), _TALLEST_OPEN)
+        split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes))
+        if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
+            split = type(split)(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
+        block = depth_block(target, depth, 1, vectors * lanes)
+        prefetch = problem.constant[1] or rows > _FEW_ROWS
+        return MatmulConfig(height, vectors, block, 2, prefetch, split.rows, split.columns, split.by_rows)
+
+    @classmethod
+    def space(cls, problem: Problem[Matmul]) -> Space:
+        (rows, columns, depth, lanes), default = cls._sizes(problem), cls.default(problem)
+        return register_space(problem.target, max(rows, default.rows), -(-columns // lanes), depth) | {
+            "task_rows": shares(rows, 1, [default.task_rows]),
+            "task_columns": shares(columns, lanes, [default.task_columns]),
+            "by_rows": [False, True],
+        }
+
+    def layout(self) -> Layout:
+        return Layout.row_major(self.problem.output.rank)
+
+    def packing(self) -> Mapping[int, Callable[[Array], Array]]:
+        return {1: lambda weights: self.product.pack(weights[..., None, :, :])} if self.problem.constant[1] else {}
+
+    def tiling(self) -> Tiling:
+        batch = self.problem.output.rank - 2
+        cuts = (*[Cut(1)] * batch, Cut(self.config.task_rows), Cut(self.config.task_columns, self.product.width))
+        return Tiling(cuts, (*range(batch), *((batch, batch + 1) if self.config.by_rows else (batch + 1, batch))))
+
+    def _batch_index(self, index: Shape, operand: int) -> Shape:
+        return broadcast_index(index, self.problem.inputs[operand].shape[:-2], self.problem.output.shape[:-2])
+
+    def needs(self, region: Region) -> Region:
+        *batches, rows, _ = region
+        first = self._batch_index(tuple(span.start for span in batches), 0)
+        last = self._batch_index(tuple(span.stop - 1 for span in batches), 0)
+        spans = zip(first, last, batches[len(batches) - len(first) :], strict=True)
+        depth = Span.whole(self.problem.inputs[0].shape[-1])
+        return (*(Span(a, b - a + 1, 1 if a == b else span.most) for a, b, span in spans), rows, depth)
+
+    def reads(self, source: View) -> bool:
+        return source.is_dense_along(-1) or (self.product.dot.depth == 1 and source.stride(-1) is not None)
+
+    def staging_layout(self, source: View | None, shape: Shape) -> Layout:
+        return spaced_rows(Layout.row_major(len(shape)), shape, self.problem.inputs[0].dtype)
+
+    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
+        *batches, rows, columns = region
+        with each_index(batches) as batch:
+            at = self._batch_index(batch, 0)
+            step = source.stride(-1) or 0
+            left = Left(lambda _, row: source.at(*at, rows.start + row, 0), rows.size, step, most_rows=rows.most)
+            results = Results(
+                lambda _, row, column, value, active: output.put((*batch, rows.start + row, column), -1, value, active),
+                output.cost,
+                lambda _, row, column: output.prefetch((*batch, rows.start + row, column)),
+            )
+            right = self._right(operands, self._batch_index(batch, 1), columns, scratch)
+            self.product.multiply(left, right, columns, results, scratch)
+
+    def _right(self, operands: Operands, batch: Shape, columns: Span, scratch: Scratch) -> Right:
+        product, tensor = self.product, operands.inputs[1]
+        if self.problem.constant[1]:
+            start = flatten(batch, tensor.shape[:-2]) * product.packed_size(1, tensor.shape[-1])
+            return product.packed(operands.packed[1] + start, 1, self.config.prefetch)
+        view = View.behind(tensor)
+        if view and view.is_dense_along(-1) and (step := view.stride(-2)) is not None and not self.config.prefetch:
+            return Right(lambda column, block, _: view.at(*batch, block * product.block, column), step, masked=True)
+        matrix = Tensor((1, *tensor.shape[-2:]), tensor.dtype, lambda index: tensor[(*batch, *index[1:])])
+        return product.staged(matrix, columns, scratch, *batch)

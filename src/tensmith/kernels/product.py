@@ -1,0 +1,227 @@
+"""A blocked matrix product over register tiles: for each panel of columns, each block of the sum, each tile of rows.
+
+The sum runs over taps as well as depth, a tap being a fixed offset into the left operand. That is all that a
+convolution adds to a matmul.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.compute.regions import Cut, Span
+from tensmith.compute.schedule import fill
+from tensmith.compute.tensor import Tensor, flatten
+from tensmith.compute.view import Layout
+from tensmith.dtypes import Array
+from tensmith.kernels.base import CACHE_LINE, Scratch, require
+from tensmith.kernels.contraction import Ahead, Tile, fits_registers
+from tensmith.loops.builder import Pointer, cases, local, loop, otherwise, when
+from tensmith.loops.expr import Expr, equal, less
+from tensmith.loops.vectors import lane_mask
+from tensmith.sym import Dim
+from tensmith.target import Dot, Target
+
+_INLINED_EPILOGUE = 8  # a longer one would spill the sums, and be copied into every tile shape
+_BLOCK_GRANULE = 16
+
+
+@dataclass(frozen=True)
+class Left:
+    """`lines` runs of `length` rows; a tile stays within a line. `taps` are (count, offset between them) by axis."""
+
+    row: Callable[[Dim, Dim], Pointer]
+    length: Dim
+    step: Dim
+    lines: Dim = 1
+    most_rows: Dim | None = None  # in all its lines; needed if the sum is blocked
+    taps: Sequence[tuple[int, Dim]] = ()
+
+
+@dataclass(frozen=True)
+class Right:
+    """`at(first column of a panel, block, tap)` and, `step` further on each, that block's rows."""
+
+    at: Callable[[Dim, Dim, Dim], Pointer]
+    step: Dim
+    streamed: bool = False  # the next block follows in memory, and may have to come from far away
+    masked: bool = False  # nothing may be read past the last column
+
+
+@dataclass(frozen=True)
+class Results:
+    """`put(line, row, column, vector, active lanes)`. `cost` is that of its epilogue."""
+
+    put: Callable[[Dim, Dim, Dim, Expr, Dim], None]
+    cost: int = 0
+    prefetch: Callable[[Dim, Dim, Dim], None] | None = None
+
+
+class Product:
+    """`block` is the most of the depth that is summed in one go; 0 is all of it."""
+
+    def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
+        require(fits_registers(target, rows, vectors), f"{rows} rows of {vectors} vectors do not fit in the registers")
+        require(block >= 0 and 0 < unroll <= 16, "the block cannot be negative, and unrolling is from 1 to 16")
+        self.dot, self.rows, self.vectors, self.depth, self.unroll = dot, rows, vectors, depth, unroll
+        self.lanes = target.lanes(dot.total)
+        self.width = vectors * self.lanes
+        self.blocks: Dim = 1
+        self.block = sym.round_up(depth, dot.depth)
+        if block and isinstance(depth, int) and depth > block:
+            self.block = sym.round_up(sym.ceil_div(depth, sym.ceil_div(depth, block)), _BLOCK_GRANULE)
+            self.blocks = sym.ceil_div(depth, self.block)
+
+    def pack(self, weights: Array) -> Array:
+        """[..., taps, depth, columns] -> [..., panels, blocks, taps, steps, width, the values of one dot step]"""
+        *batch, taps, depth, columns = weights.shape
+        assert isinstance(self.block, int) and isinstance(self.blocks, int)
+        spare = (self.blocks * self.block - depth, -columns % self.width)
+        if any(spare):
+            weights = np.pad(weights, [*[(0, 0)] * (len(batch) + 1), *((0, n) for n in spare)])
+        steps, panels = self.block // self.dot.depth, -(-columns // self.width)
+        split = weights.reshape(*batch, taps, self.blocks, steps, self.dot.depth, panels, self.width)
+        return np.moveaxis(split, [-2, -5, -6, -4, -1, -3], range(-6, 0))
+
+    def packed_size(self, taps: int, columns: Dim) -> Dim:
+        return sym.round_up(columns, self.width) * self.blocks * taps * self.block
+
+    def packed(self, weights: Pointer, taps: int, streamed: bool) -> Right:
+        def at(column: Dim, block: Dim, tap: Dim) -> Pointer:
+            return weights + ((column // self.width * self.blocks + block) * taps + tap) * self.block * self.width
+
+        return Right(at, self.width, streamed)
+
+    def staged(self, right: Tensor, columns: Span, scratch: Scratch, *key: Dim) -> Right:
+        """Packs columns of [taps, depth, columns] at run time, unless this thread has them from its last task."""
+        taps, depth, _ = right.shape
+        size = taps * depth * self.width
+        panels = scratch.take(right.dtype, sym.ceil_div(columns.most, self.width) * size)
+        with scratch.unless_held(columns.start, *key), loop(sym.ceil_div(columns.size, self.width)) as p:
+            span = Span(
+                columns.start + p * self.width, sym.minimum(columns.size - p * self.width, self.width), self.width
+            )
+            view = Layout.row_major(3).view(panels + p * size, (taps, depth, self.width))
+            region = (Span.whole(taps), Span.whole(depth), span)
+            fill(right, view.placed_at((0, 0, span.start), right.shape), region, self.lanes)
+
+        def at(column: Dim, block: Dim, tap: Dim) -> Pointer:
+            return (
+                panels + (column - columns.start) // self.width * size + (tap * depth + block * self.block) * self.width
+            )
+
+        return Right(at, self.width)
+
+    def multiply(self, left: Left, right: Right, columns: Span, results: Results, scratch: Scratch) -> None:
+        partial_sums = None
+        if self.blocks != 1:
+            assert left.most_rows is not None
+            partial_sums = scratch.take(self.dot.total, left.most_rows * self.width)
+        with loop(sym.ceil_div(columns.size, self.width)) as panel:
+            count = sym.minimum(columns.size - panel * self.width, self.width)
+            for width in cases(count, range(1, self.width + 1)) if sym.possible_values(count) else [count]:
+                span = Span(columns.start + panel * self.width, width, self.width)
+                _Panel(self, left, right, span, results, partial_sums).multiply()
+
+
+@dataclass(frozen=True)
+class _Panel:
+    product: Product
+    left: Left
+    right: Right
+    columns: Span
+    results: Results
+    partial_sums: Pointer | None
+
+    @property
+    def active(self) -> list[Dim]:
+        """The lanes in use in each vector of a row."""
+        lanes, size = self.product.lanes, self.columns.size
+        vectors = -(-size // lanes) if isinstance(size, int) else self.product.vectors
+        return [sym.clamp(size - n * lanes, 0, lanes) for n in range(vectors)]
+
+    def multiply(self) -> None:
+        product, left, cut = self.product, self.left, Cut(self.product.rows)
+        line_span = Span.whole(left.length)
+        tiles = cut.count(line_span)
+        with loop(product.blocks) as block, loop(left.lines) as line, loop(tiles) as tile:
+            rows = cut.piece(line_span, tile)
+            heights = sym.possible_values(rows.size)
+            inline = self.results.cost <= _INLINED_EPILOGUE and heights is not None and len(heights) <= 2
+            if self.partial_sums:
+                sums = self.partial_sums + (line * left.length + rows.start) * product.width
+            else:
+                sums = local(product.dot.total, product.rows * product.vectors, product.lanes)
+            last = equal(block, product.blocks - 1)
+            for height in cases(rows.size, range(1, product.rows + 1)):
+                registers = self._tile(block, line, rows.start, height, sums, (line * tiles + tile, left.lines * tiles))
+                if inline:
+                    with when(last):
+                        for m, n, total in registers:
+                            self._put(line, rows.start + m, n, total.get())
+                with otherwise() if inline else ExitStack():
+                    for m, n, total in registers:
+                        (sums + m * product.width + n * product.lanes).store(total.get())
+            if not inline:
+                with when(last), loop(rows.size) as row:
+                    values = [
+                        (sums + row * product.width + n * product.lanes).load(product.lanes)
+                        for n in range(len(self.active))
+                    ]
+                    for n, value in enumerate(values):
+                        self._put(line, rows.start + row, n, value)
+
+    def _put(self, line: Dim, row: Dim, vector: int, value: Expr) -> None:
+        column = self.columns.start + vector * self.product.lanes
+        with when(less(0, self.active[vector])):
+            self.results.put(line, row, column, value, self.active[vector])
+
+    def _tile(self, block: Dim, line: Dim, first: Dim, height: int, sums: Pointer, turn: tuple[Dim, Dim]) -> Tile:
+        product, left = self.product, self.left
+        tile = Tile(product.dot, product.lanes, height, len(self.active))
+        with when(less(0, block)):
+            for m, n, total in tile:
+                total.set((sums + m * product.width + n * product.lanes).load(product.lanes))
+        if self.results.prefetch:
+            with when(equal(block, product.blocks - 1)):
+                for m, n, _ in tile:
+                    self.results.prefetch(line, first + m, self.columns.start + n * product.lanes)
+        rows = [left.row(line, first + m) for m in range(height)]
+        rows = rows if _evenly_spaced(rows) else [Pointer(row.address, row.dtype) for row in rows]
+        depth = sym.minimum(product.depth - block * product.block, product.block)
+        for tap, offset in self._taps():
+            start = self.right.at(self.columns.start, block, tap)
+            at_tap = [row + offset + block * product.block * left.step for row in rows]
+            ahead = self._ahead(block, tap, *turn) if self.right.streamed else None
+            tile.accumulate(at_tap, left.step, partial(self._right_row, start), depth, product.unroll, ahead)
+        return tile
+
+    def _taps(self) -> Iterator[tuple[Dim, Dim]]:
+        with ExitStack() as loops:
+            index = [loops.enter_context(loop(count)) for count, _ in self.left.taps]
+            offset = sum(i * step for i, (_, step) in zip(index, self.left.taps, strict=True))
+            yield flatten(index, [count for count, _ in self.left.taps]), offset
+
+    def _right_row(self, start: Pointer, k: Dim) -> list[Expr]:
+        lanes = self.product.lanes * self.product.dot.depth
+        masks = [lane_mask(active, lanes) if self.right.masked else None for active in self.active]
+        return [(start + k * self.right.step + n * lanes).load(lanes, mask) for n, mask in enumerate(masks)]
+
+    def _ahead(self, block: Dim, tap: Dim, turn: Dim, turns: Dim) -> Ahead:
+        """The tiles that use this block of weights share out the prefetching of the next."""
+        product, taps = self.product, math.prod(count for count, _ in self.left.taps)
+        following = self.right.at(self.columns.start, block + 1, 0)
+        step = sym.ceil_div(product.width, turns)
+        widest = max(sym.possible_values(step) or [product.width // 4])
+        start = following + (turn * taps + tap) * product.block * step
+        return Ahead(start, step, widest * start.dtype.size / CACHE_LINE)
+
+
+def _evenly_spaced(rows: Sequence[Pointer]) -> bool:
+    return all(isinstance(row.offset - rows[0].offset, int) for row in rows)

@@ -1,0 +1,114 @@
+"""Kernels that compute any region of their output from a region of their first input, and what feeds them.
+
+Such a kernel has no code for borders, layouts or prologues. It reads its input in place where it can. Otherwise the
+region that it needs is first staged in the thread's scratch, padding included: by the generic schedule, or, in a
+chain, by the kernel before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tensmith import sym
+from tensmith.compute.regions import Region, Span, Tiling, whole
+from tensmith.compute.schedule import fill
+from tensmith.compute.tensor import Tensor
+from tensmith.compute.view import Layout, View
+from tensmith.dtypes import float32
+from tensmith.kernels.base import C, Kernel, Launch, O, Operands, Scratch
+from tensmith.kernels.output import Output
+from tensmith.loops.builder import when
+from tensmith.loops.expr import TRUE, less
+from tensmith.sym import Dim
+
+
+class RegionKernel(Kernel[O, C]):
+    channelwise: ClassVar[bool] = False  # each output channel needs only the input channel of the same number
+
+    def tiling(self) -> Tiling:
+        """Its tasks when it runs alone. Any region that it is asked for starts at multiples of these granules."""
+        raise NotImplementedError
+
+    def needs(self, region: Region) -> Region:
+        """The input for a region of the output. What lies outside the input is padding."""
+        raise NotImplementedError
+
+    def padding(self) -> float:
+        return 0
+
+    def reads(self, source: View) -> bool:
+        """Whether its addressing can cope with this view."""
+        raise NotImplementedError
+
+    def staging_layout(self, source: View | None, shape: sym.Shape) -> Layout:
+        """For a staged region of `shape`. `source` is where it is copied from, if it is a plain copy."""
+        raise NotImplementedError
+
+    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
+        raise NotImplementedError
+
+    def launches(self, operands: Operands) -> Iterator[Launch]:
+        yield Stage(self, operands, self.tiling()).launch()
+
+
+@dataclass(frozen=True)
+class Stage:
+    kernel: RegionKernel  # type: ignore[type-arg]
+    operands: Operands
+    tiling: Tiling
+    producer: Stage | None = None
+
+    def launch(self) -> Launch:
+        everything = whole(self.kernel.problem.output.shape)
+
+        def body(task: Dim, scratch: Scratch) -> None:
+            self._compute(self.tiling.tile(everything, task), self.operands.outputs[0], scratch)
+
+        return Launch(self.tiling.count(everything), body)
+
+    def _compute(self, region: Region, view: View, scratch: Scratch) -> None:
+        output = Output(self.kernel.problem.output, self.operands.epilogue, view)
+        self.kernel.compute(region, self._source(region, scratch), self.operands, output, scratch)
+
+    def _source(self, region: Region, scratch: Scratch) -> View:
+        kernel, tensor = self.kernel, self.operands.inputs[0]
+        stored = None if self.producer else View.behind(tensor)
+        padded = self._padded_axes()
+        if stored and kernel.reads(stored) and not any(padded):
+            return stored
+        needed = kernel.needs(region)
+        most = tuple(span.most for span in needed)
+        layout = kernel.staging_layout(stored, most)
+        buffer = layout.view(scratch.take(tensor.dtype, layout.size(most)), most)
+        view = buffer.placed_at(tuple(span.start for span in needed), tensor.shape)
+        inside = tuple(s.within(n) if pads else s for s, n, pads in zip(needed, tensor.shape, padded, strict=True))
+        with scratch.unless_held(*(dim for span in needed for dim in (span.start, span.size))):
+            self._pad(view, needed, inside)
+            self._produce(view, inside, scratch)
+        return view
+
+    def _padded_axes(self) -> list[bool]:
+        reach = self.kernel.needs(whole(self.kernel.problem.output.shape))
+        sizes = self.operands.inputs[0].shape
+        return [not (sym.nonnegative(s.start) and sym.at_most(s.stop, n)) for s, n in zip(reach, sizes, strict=True)]
+
+    def _pad(self, view: View, needed: Region, inside: Region) -> None:
+        padding = Tensor(view.shape, view.dtype, lambda _: self.kernel.padding())
+        for axis, (outer, inner) in enumerate(zip(needed, inside, strict=True)):
+            for start, stop in ((outer.start, inner.start), (inner.stop, outer.stop)):
+                if stop != start and sym.possible_values(stop - start) != [0]:
+                    slab = (*inside[:axis], Span(start, stop - start, outer.most), *needed[axis + 1 :])
+                    fill(padding, view, slab, self.kernel.target.lanes(float32))
+
+    def _produce(self, view: View, region: Region, scratch: Scratch) -> None:
+        filled = TRUE
+        for span in region:
+            filled = filled & less(0, span.size)
+        with when(filled):
+            if self.producer is None:
+                fill(self.operands.inputs[0], view, region, self.kernel.target.lanes(float32))
+            else:
+                with self.producer.tiling.each_tile(region) as part:
+                    self.producer._compute(part, view, scratch)

@@ -50,6 +50,8 @@ class Generic(Kernel[Op, GenericConfig]):
 
 def computing(tensor: Tensor, output: View, target: Target, work: int = _TASK_WORK) -> Launch:
     """The launch that stores every element of `tensor` in `output`."""
+    if 0 in tensor.shape:
+        return Launch(0, lambda task, scratch: None)
     schedule = Schedule(tensor, output, target.lanes(float32))
     schedule.merge_axes()
     tiling = schedule.tiling(work)

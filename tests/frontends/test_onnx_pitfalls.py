@@ -127,7 +127,7 @@ def test_a_constant_still_broadcasts_after_a_convolution():
 
 
 def test_folding_leaves_the_other_uses_of_a_value_alone():
-    graph = f"""(float[1,4,5,5] x) => (float a, float b, float c, float w)
+    graph = f"""(float[1,4,5,5] x) => (a, b, c, w)
         <{_weights("w", 4, 4, 1, 1)}, {_weights("s", 4)}, float[4] v = {{1.0, 2.0, 3.0, 4.0}}>
         {{ a = Conv(x, w) n = BatchNormalization(a, s, s, s, v) b = Relu(n) d = Conv(b, w) c = Add(d, n) }}"""
     assert_matches_oracle(model(graph), (floats(1, 4, 5, 5),))

@@ -11,6 +11,8 @@ from tensmith.graph import Requirement
 from tensmith.loops.expr import equal
 from tensmith.sym import Dim, Shape
 
+_ABOVE_ANY_SIZE = 1 << 48
+
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
@@ -20,14 +22,30 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(reduce(_broadcast, column) for column in columns)
 
 
+@lru_cache(1 << 10)
 def _broadcast(a: Dim, b: Dim) -> Dim:
     if a == b or 1 in (a, b):
         return b if a == 1 else a
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
     if _may_stretch(a, b) or _may_stretch(b, a):
-        return sym.maximum(a, b)
+        return _larger_unless_empty(a, b)
     return min(a, b, key=lambda dim: (max(atom.depth for atom in dim.atoms), dim.key))
+
+
+def _larger_unless_empty(a: Dim, b: Dim) -> Dim:
+    """Either size may be the 1 that stretches, and it stretches to 0 too."""
+    (largest_a, filled_a), (largest_b, filled_b) = _parts(a), _parts(b)
+    return sym.minimum(sym.maximum(largest_a, largest_b), sym.minimum(filled_a, filled_b) * _ABOVE_ANY_SIZE)
+
+
+def _parts(size: Dim) -> tuple[Dim, Dim]:
+    """(the largest size that went into it, 0 if any was empty or else 1), so that formulas do not grow with depth."""
+    if isinstance(size, sym.Call) and size.op == "min":
+        for largest, limit in ((size.left, size.right), (size.right, size.left)):
+            if limit % _ABOVE_ANY_SIZE == 0:
+                return largest, limit // _ABOVE_ANY_SIZE
+    return size, sym.minimum(size, 1)
 
 
 @lru_cache(1 << 10)

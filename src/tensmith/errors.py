@@ -29,9 +29,17 @@ class ConfigError(TensmithError):
     """A config or Plan does not fit the kernel or graph that it was given to."""
 
 
+class RecordError(TensmithError):
+    """A tuning log cannot be read or written, or its records cannot be applied."""
+
+
 class OpenInputError(UnsupportedError):
     """The graph's structure, such as a rank or an axis, depends on inputs. It compiles once they are fixed."""
 
     def __init__(self, message: str, values: frozenset[str] = frozenset(), shapes: frozenset[str] = frozenset()):
         super().__init__(message)
         self.values, self.shapes = values, shapes  # the inputs whose elements matter, and those whose shapes do
+
+
+class RecordError(TensmithError):
+    """A tuning log cannot be read or written."""

@@ -1,1 +1,18 @@
 """Workloads, config spaces, records and dispatch contexts."""
+
+from tensmith.dispatch.context import (
+    DEFAULT,
+    ApplyConfig,
+    DispatchContext,
+    FallbackContext,
+    Query,
+    clear_fallback_cache,
+)
+from tensmith.dispatch.history import ApplyGraphBest, ApplyHistoryBest, apply_graph_best, apply_history_best
+from tensmith.dispatch.log import Records
+from tensmith.dispatch.workload import Choice, Workload
+
+__all__ = [
+    "DEFAULT", "ApplyConfig", "ApplyGraphBest", "ApplyHistoryBest", "Choice", "DispatchContext", "FallbackContext",
+    "Query", "Records", "Workload", "apply_graph_best", "apply_history_best", "clear_fallback_cache",
+]  # fmt: skip

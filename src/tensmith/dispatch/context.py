@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Self
 
 from tensmith.dispatch.workload import Choice, Workload
+from tensmith.errors import ConfigError
 from tensmith.target import Target
 
+logger = logging.getLogger("tensmith")
+
+DEFAULT = Choice("default", {})  # proposing it ends the search: outer contexts are not asked
+Place = tuple[tuple[int, ...], str]  # a node, and what is chosen there: the name of its workload's operator
+
 _stack: ContextVar[tuple[DispatchContext, ...]] = ContextVar("dispatch", default=())
+_MOST_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -22,12 +31,33 @@ class Query:
     node: tuple[int, ...]  # its id, after those of the control-flow nodes around it and the numbers of their subgraphs
     epilogue: tuple[str, ...]
     sizes: tuple[int, ...]  # the likely values of the workload's open sizes
+    graph: str = ""  # the fingerprint of the graph that `node` refers to
+
+    @property
+    def place(self) -> Place:
+        return self.node, self.workload.op
+
+
+class _Current:
+    def __get__(self, instance: object, owner: type) -> DispatchContext:
+        return _active()[0]
 
 
 class DispatchContext:
+    """Entered with `with`, in one thread. What it has no valid proposal for is left to the context around it."""
+
+    current = _Current()
+
     def query(self, query: Query) -> Iterable[Choice]:
         """Proposals, best first. The build takes the first that is valid."""
         raise NotImplementedError
+
+    def refused(self, query: Query, choice: Choice, reason: str) -> None:
+        """Called with each of its proposals that is not valid."""
+        logger.warning("passed over %s for %s: %s", choice, query.workload, reason)
+
+    def report(self) -> None:
+        """Called when a Plan is complete."""
 
     def __enter__(self) -> Self:
         _stack.set((*_stack.get(), self))
@@ -37,7 +67,90 @@ class DispatchContext:
         _stack.set(_stack.get()[:-1])
 
 
+class ApplyConfig(DispatchContext):
+    """Forces one choice wherever it is valid. `workload` is the last that was asked for."""
+
+    def __init__(self, choice: Choice) -> None:
+        self.choice = replace(choice, source="forced")
+        self.workload: Workload | None = None
+
+    def query(self, query: Query) -> Iterator[Choice]:
+        self.workload = query.workload
+        yield self.choice
+
+    def refused(self, query: Query, choice: Choice, reason: str) -> None:
+        logger.debug("%s is not forced on %s: %s", choice, query.workload, reason)
+
+
+class FallbackContext(DispatchContext):
+    """Gives the defaults. One lies under all other contexts; entering another hides those around it."""
+
+    def __init__(self, silent: bool = False) -> None:
+        self.silent = silent
+        self._updates: dict[Workload, Choice] = {}
+        self._reported: dict[Workload, bool] = {}
+
+    def query(self, query: Query) -> Iterator[Choice]:
+        if query.workload in self._updates:
+            yield self._updates[query.workload]
+        self._reported.setdefault(query.workload, False)
+        yield DEFAULT
+
+    def update(self, workload: Workload, choice: Choice) -> None:
+        self._updates[workload] = replace(choice, source="update")
+
+    def clear_cache(self, workload: Workload) -> None:
+        """Forgets any update for the workload, and that it was reported."""
+        self._updates.pop(workload, None)
+        self._reported.pop(workload, None)
+
+    def report(self) -> None:
+        """An untuned build is nothing to warn of, unless the user has entered a context."""
+        new = [workload for workload, reported in self._reported.copy().items() if not reported]
+        self._reported.update(dict.fromkeys(new, True))
+        if new and not self.silent:
+            level = logging.WARNING if _stack.get() else logging.INFO
+            logger.log(level, "workloads that use default configs: %s", summary(new))
+
+
+_outermost = FallbackContext()
+
+
+def _active() -> tuple[DispatchContext, ...]:
+    return (*reversed(_stack.get()), _outermost)
+
+
+def _proposals(query: Query) -> Iterator[tuple[DispatchContext, Choice]]:
+    every = ((context, choice) for context in _active() for choice in context.query(query))
+    return takewhile(lambda proposal: proposal[1] != DEFAULT, every)
+
+
 def proposals(query: Query) -> Iterator[Choice]:
     """From the innermost context outwards."""
-    for context in reversed(_stack.get()):
-        yield from context.query(query)
+    return (choice for _, choice in _proposals(query))
+
+
+def choose(query: Query, check: Callable[[Choice], object]) -> Choice | None:
+    """The first proposal for which `check` raises no ConfigError. None asks for the default."""
+    for context, choice in _proposals(query):
+        try:
+            check(choice)
+        except ConfigError as error:
+            context.refused(query, choice, str(error))
+        else:
+            return choice
+    return None
+
+
+def report() -> None:
+    for context in _active():
+        context.report()
+
+
+def clear_fallback_cache(workload: Workload) -> None:
+    next(context for context in _active() if isinstance(context, FallbackContext)).clear_cache(workload)
+
+
+def summary(items: Sequence[object]) -> str:
+    more = f"; and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return "; ".join(map(str, items[:_MOST_LISTED])) + more

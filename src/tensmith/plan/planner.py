@@ -1,22 +1,21 @@
 """Makes the Plan for a graph, from the active dispatch contexts and each kernel's defaults."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from tensmith import kernels
 from tensmith.compute.view import Layout
-from tensmith.dispatch.context import Query, proposals
+from tensmith.dispatch.context import Query, choose, report
 from tensmith.dispatch.workload import Choice
-from tensmith.errors import ConfigError
 from tensmith.graph import Graph, Node, Value
 from tensmith.kernels.base import Problem, likely_size
 from tensmith.ops.control import Control, ReadSizes
 from tensmith.plan.fusion import Draft, fuse, leave_unfused
 from tensmith.plan.ir import Group, Plan, Step, fingerprint
 from tensmith.plan.layouts import choose_layout
+from tensmith.plan.sites import Site, spaces_of
 from tensmith.runtime.samples import typical_sizes
 from tensmith.sym import Symbol
 from tensmith.target import Target
@@ -24,7 +23,16 @@ from tensmith.target import Target
 
 def make_plan(graph: Graph, target: Target, sizes: Mapping[str, int] | None = None, fusion: bool = True) -> Plan:
     """`graph` is a simplified one. `sizes` are the likeliest values of its open dimensions."""
-    return Plan(target, fingerprint(graph), _Planner(target, likely_sizes(graph, sizes), fusion).steps(graph, ()))
+    return plan_and_sites(graph, target, sizes, fusion)[0]
+
+
+def plan_and_sites(
+    graph: Graph, target: Target, sizes: Mapping[str, int] | None = None, fusion: bool = True
+) -> tuple[Plan, list[Site]]:
+    planner = _Planner(target, fingerprint(graph), likely_sizes(graph, sizes), fusion)
+    plan = Plan(target, planner.graph, planner.steps(graph, ()))
+    report()
+    return plan, planner.sites
 
 
 def likely_sizes(graph: Graph, sizes: Mapping[str, int] | None = None) -> dict[Symbol, int]:
@@ -40,8 +48,10 @@ def problem_of(node: Node, target: Target, sizes: Mapping[Symbol, int] | None = 
 @dataclass(frozen=True)
 class _Planner:
     target: Target
+    graph: str
     sizes: Mapping[Symbol, int]
     fusion: bool
+    sites: list[Site] = field(default_factory=list)
 
     def steps(self, graph: Graph, path: tuple[int, ...]) -> tuple[Step, ...]:
         drafts = fuse(graph, partial(likely_size, sizes=self.sizes)) if self.fusion else leave_unfused(graph)
@@ -56,16 +66,14 @@ class _Planner:
         problem = problem_of(draft.anchor, self.target, self.sizes)
         epilogue = tuple(node.op.name for node in draft.nodes if graph.ids[node] > anchor)
         open_sizes = tuple(problem.likely(n) for x in problem.inputs for n in x.shape if not isinstance(n, int))
-        choice = _choose(problem, Query(problem.workload, self.target, (*path, anchor), epilogue, open_sizes))
-        layout = choose_layout(graph, draft, kernels.instantiate(problem, choice).layout(), layouts)
-        if layout:
-            layouts[draft.result.output] = layout
-        return Group(nodes, anchor, choice, layout)
+        query = Query(problem.workload, self.target, (*path, anchor), epilogue, open_sizes, self.graph)
 
+        def group(choice: Choice) -> Group:
+            layout = choose_layout(graph, draft, kernels.instantiate(problem, choice).layout(), layouts)
+            return Group(nodes, anchor, choice, layout)
 
-def _choose(problem: Problem[Any], query: Query) -> Choice:
-    for choice in proposals(query):
-        with suppress(ConfigError):
-            kernels.instantiate(problem, choice)
-            return choice
-    return kernels.default_choice(problem)
+        self.sites.append(Site(query, graph, layouts, partial(spaces_of, problem), lambda x: (Step((group(x),)),)))
+        chosen = group(choose(query, partial(kernels.instantiate, problem)) or kernels.default_choice(problem))
+        if chosen.layout:
+            layouts[draft.result.output] = chosen.layout
+        return chosen

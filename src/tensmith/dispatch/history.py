@@ -1,0 +1,151 @@
+"""The dispatch contexts that apply records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tensmith.dispatch import log
+from tensmith.dispatch.autotvm import AutoTVMRecord
+from tensmith.dispatch.context import DEFAULT, DispatchContext, Place, Query, logger, summary
+from tensmith.dispatch.records import Machine, Trial, Verdict
+from tensmith.dispatch.workload import Choice, Workload
+from tensmith.errors import RecordError
+
+
+class _ApplyRecords(DispatchContext):
+    def __init__(self, records: log.Records = ()) -> None:
+        self._trials: dict[Workload, list[Trial]] = {}
+        self._verdicts: list[Verdict] = []
+        self._refusals: dict[str, bool] = {}  # and whether each was reported
+        self.load(records)
+
+    def load(self, records: log.Records) -> None:
+        """Adds a log, a record, or several of either."""
+        found = log.load(records)
+        if foreign := sum(isinstance(record, AutoTVMRecord) for record in found):
+            problem = "describe AutoTVM's kernels, not Tensmith's, and cannot be applied. Tune the model to get some"
+            if foreign == len(found):
+                raise RecordError(f"these records {problem}")
+            logger.warning("%d of the records %s", foreign, problem)
+        for record in found:
+            if isinstance(record, Trial):
+                self._trials.setdefault(record.setting.workload, []).append(record)
+            elif isinstance(record, Verdict):
+                self._verdicts.append(record)
+
+    def _verdict(self, query: Query) -> Verdict | None:
+        here = Machine.of(query.target)
+        usable = (x for x in self._verdicts if x.graph == query.graph and x.machine.fits(here))
+        return min(usable, key=lambda x: (x.machine.distance(here), -x.timestamp), default=None)
+
+    def refused(self, query: Query, choice: Choice, reason: str) -> None:
+        self._refusals.setdefault(f"{choice} for {query.workload}: {reason}", False)
+
+    def report(self) -> None:
+        if new := [refusal for refusal, reported in self._refusals.copy().items() if not reported]:
+            self._refusals.update(dict.fromkeys(new, True))
+            logger.warning("passed over %s", summary(new))
+
+
+class ApplyHistoryBest(_ApplyRecords):
+    """Applies a model's verdict if there is one, and otherwise each workload's best trial.
+
+    Records from the same CPU come first, then those with the nearest thread count. None is proposed that failed, or
+    that was not clearly faster than the default.
+    """
+
+    def __init__(self, records: log.Records = ()) -> None:
+        self._updates: dict[Workload, Choice] = {}
+        self._asked: dict[Workload, Query] = {}
+        super().__init__(records)
+
+    def update(self, workload: Workload, choice: Choice) -> None:
+        """Sets a choice that outranks all records."""
+        self._updates[workload] = replace(choice, source="update")
+
+    def query(self, query: Query) -> Iterator[Choice]:
+        self._asked[query.workload] = query
+        if query.workload in self._updates:
+            yield self._updates[query.workload]
+        here, verdict = Machine.of(query.target), self._verdict(query)
+        trials = [x for x in self._trials.get(query.workload, ()) if x.score <= 1 and x.setting.machine.fits(here)]
+        for trial in sorted(trials, key=lambda trial: _rank(trial, query)):
+            if verdict and verdict.machine.distance(here) <= trial.setting.machine.distance(here):
+                break
+            yield trial.choice
+        if verdict:
+            yield from _proposed(verdict.choices, query)
+
+    def unused(self) -> list[str]:
+        """Why records took no part in the builds so far, other than by being slower than another."""
+        notes, graphs = list(self._refusals), {query.graph for query in self._asked.values()}
+        for workload, trials in self._trials.items():
+            if workload not in self._asked:
+                notes.append(f"{workload}: the model has no such workload")
+                continue
+            here = Machine.of(self._asked[workload].target)
+            for trial in trials:
+                if not trial.setting.machine.fits(here):
+                    notes.append(f"{workload}: measured on {trial.setting.machine.cpu}, which has other registers")
+                elif trial.error:
+                    notes.append(f"{trial.choice} for {workload}: it failed ({trial.error})")
+        notes += [f"the verdict on {x.graph}: it is for another model" for x in self._verdicts if x.graph not in graphs]
+        return list(dict.fromkeys(notes))
+
+
+def _rank(trial: Trial, query: Query) -> tuple[object, ...]:
+    setting = trial.setting
+    elsewhere = query.sizes not in setting.sizes, setting.epilogue != query.epilogue
+    return setting.machine.distance(Machine.of(query.target)), elsewhere, trial.score, str(trial.choice)
+
+
+def _proposed(choices: Mapping[Place, Choice], query: Query) -> Iterator[Choice]:
+    if query.place in choices:
+        yield choices[query.place]
+    yield DEFAULT
+
+
+class ApplyGraphBest(_ApplyRecords):
+    """Applies verdicts alone. They name nodes, so two layers with one workload may differ."""
+
+    def __init__(self, records: log.Records = ()) -> None:
+        self._updates: dict[Place, Choice] = {}
+        self.misses: list[Query] = []
+        self._reported = 0
+        super().__init__(records)
+
+    def update(self, place: Place, choice: Choice) -> None:
+        """Sets a choice that outranks all records."""
+        self._updates[place] = replace(choice, source="update")
+
+    def query(self, query: Query) -> Iterator[Choice]:
+        if query.place in self._updates:
+            yield self._updates[query.place]
+        if verdict := self._verdict(query):
+            yield from _proposed(verdict.choices, query)
+        else:
+            self.misses.append(query)
+
+    def report(self) -> None:
+        super().report()
+        if missed := len(self.misses) - self._reported:
+            logger.warning("the records have no verdict on this model for this target: %d nodes missed", missed)
+        self._reported = len(self.misses)
+
+
+class ApplyChoices(DispatchContext):
+    """These choices at their places, and the defaults everywhere else."""
+
+    def __init__(self, choices: Mapping[Place, Choice]) -> None:
+        self._choices = choices
+
+    def query(self, query: Query) -> Iterator[Choice]:
+        return _proposed(self._choices, query)
+
+    def refused(self, query: Query, choice: Choice, reason: str) -> None:
+        logger.debug("passed over %s for %s: %s", choice, query.workload, reason)
+
+
+apply_history_best = ApplyHistoryBest
+apply_graph_best = ApplyGraphBest

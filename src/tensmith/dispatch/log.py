@@ -1,0 +1,155 @@
+"""Logs: files of one record a line, which any number of processes may append to."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tensmith.dispatch import autotvm, records
+from tensmith.dispatch.autotvm import AutoTVMRecord
+from tensmith.dispatch.context import logger, summary
+from tensmith.dispatch.records import Trial, Verdict
+from tensmith.errors import RecordError
+
+Record = Trial | Verdict | AutoTVMRecord
+File = str | os.PathLike[str]
+Records = File | Record | Iterable[File | Record]
+
+_LINE_START = '{"tensmith"'
+
+
+def load_from_file(path: File) -> list[Record]:
+    """The records in the order written. Lines that cannot be read are named in a warning and skipped."""
+    return _read(Path(path))[0]
+
+
+def load(sources: Records) -> list[Record]:
+    """From a log, a record, or several of either."""
+    single = isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
+    found: list[Record] = []
+    for source in [sources] if single else sources:  # type: ignore[union-attr]
+        if not isinstance(source, str | os.PathLike | Record):
+            raise RecordError(f"records are given as the paths of logs or as records read from one, not {source!r:.60}")
+        found += [source] if isinstance(source, Record) else load_from_file(source)
+    return found
+
+
+def _read(path: Path) -> tuple[list[Record], list[str]]:
+    """The records, and the lines that are not."""
+    found, unread, problems = list[Record](), list[str](), list[str]()
+    with _explaining("read", path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, raw in enumerate(file, 1):
+            line = raw.strip("\ufeff \t\n")  # logs that were joined have a byte order mark in the middle
+            if line and not line.startswith("#"):
+                try:
+                    found.append(_parse(line, path.name))
+                except (KeyError, ValueError, RecursionError) as error:
+                    unread.append(line)
+                    problems.append(f"line {number} ({_reason(error)})")
+    if unread and not found and not _LINE_START.startswith(unread[0][: len(_LINE_START)]):
+        raise RecordError(f"{path} is not a tuning log, which is UTF-8 with a JSON record on each line: {problems[0]}")
+    if problems:
+        logger.warning("%s: skipped %s", path, summary(problems))
+    return found, unread
+
+
+def _parse(line: str, source: str) -> Record:
+    data = records.a(dict, json.loads(line))
+    return autotvm.from_json(data) if autotvm.is_autotvm(data) else records.from_json(data, source)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError | RecursionError):
+        return "it is cut short, or not JSON"
+    return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error)
+
+
+def _line(record: Record) -> str:
+    return record.line if isinstance(record, AutoTVMRecord) else json.dumps(records.to_json(record))
+
+
+def _bytes(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
+
+
+def open_log(path: File) -> list[Record]:
+    """What the log holds so far. It is made if need be, and a file that is no log is refused before it is harmed."""
+    with _locked(Path(path)):
+        return load_from_file(path)
+
+
+def append(path: File, new: Iterable[Record]) -> None:
+    """Once this returns the records outlive the process. A line that a killed writer left torn costs no other."""
+    with _locked(Path(path)) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * torn + _bytes(map(_line, new)))
+
+
+def merge(sources: Records, out: File) -> list[Record]:
+    """Appends the records that `out` does not have yet, and returns them."""
+    found = load(sources)
+    known = set(map(_line, open_log(out)))
+    new = [record for line, record in {_line(record): record for record in found}.items() if line not in known]
+    append(out, new)
+    return new
+
+
+def best(found: Iterable[Record]) -> list[Record]:
+    """The best of each workload's trials in each setting, and each model's last verdict on each machine."""
+    chosen: dict[Hashable, tuple[float, Record]] = {}
+    for record in found:
+        key: Hashable
+        match record:
+            case Trial():
+                key, cost = record.setting, record.score
+            case Verdict():
+                key, cost = (record.graph, record.machine), -record.timestamp
+            case AutoTVMRecord():
+                key, cost = (record.target, record.workload), record.seconds
+        if cost < chosen.get(key, (math.inf,))[0]:
+            chosen[key] = cost, record
+    return [record for _, record in chosen.values()]
+
+
+def pick_best(sources: Records, out: File) -> list[Record]:
+    """Leaves in `out` only the best of `sources` and of what it held. It builds the same as they all do."""
+    found, path = load(sources), Path(out).resolve()
+    with _locked(path):
+        held, unread = _read(path)
+        kept = best([*held, *found])
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(_bytes([*map(_line, kept), *unread]))  # a newer Tensmith may be able to read those
+            shutil.copymode(path, draft)
+            draft.replace(path)
+    return kept
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    with _explaining("write", path):
+        if path.exists() and not path.is_file():
+            raise RecordError(f"cannot write the log {path}: it is not a regular file")
+        while True:
+            with path.open("a+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or `pick_best` has just replaced it
+                    yield file
+                    return
+
+
+@contextmanager
+def _explaining(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RecordError(f"cannot {action} the log {path}: {error.strerror}") from None

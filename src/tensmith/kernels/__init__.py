@@ -1,12 +1,13 @@
 """How to run an operator fast: each kernel beside its config, its default and its search space."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import ConfigError, UnsupportedError
 from tensmith.kernels.accumulate import AccumulateKernel
-from tensmith.kernels.base import Kernel, Problem
+from tensmith.kernels.attention import AttentionKernel
+from tensmith.kernels.base import Kernel, Problem, read_config
 from tensmith.kernels.determinant import DeterminantKernel
 from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.conv import ConvKernel
@@ -17,11 +18,14 @@ from tensmith.kernels.nonzero import NonZeroKernel
 from tensmith.kernels.scatter import ScatterKernel
 from tensmith.kernels.sort import SmallestKernel
 from tensmith.kernels.suppress import SuppressKernel
+from tensmith.kernels.winograd import WinogradKernel
 
 KERNELS: list[type[Kernel[Any, Any]]] = [
     Generic,
     MatmulKernel,
     ConvKernel,
+    WinogradKernel,
+    AttentionKernel,
     DepthwiseKernel,
     NonZeroKernel,
     AccumulateKernel,
@@ -52,11 +56,4 @@ def instantiate(problem: Problem[Any], choice: Choice) -> Kernel[Any, Any]:
     if choice.implementation not in able:
         raise ConfigError(f"{choice.implementation!r} does not run {problem.workload}; these do: {', '.join(able)}")
     kernel = able[choice.implementation]
-    default = kernel.default(problem)
-    wanted = {field.name: type(getattr(default, field.name)) for field in fields(default)}
-    if {knob: type(value) for knob, value in choice.config.items()} != wanted:
-        knobs = ", ".join(f"{knob} ({kind.__name__})" for knob, kind in wanted.items())
-        raise ConfigError(
-            f"{kernel.name!r} has the knobs {knobs or 'none'}, which {dict(choice.config)} does not match"
-        )
-    return kernel(problem, type(default)(**choice.config))
+    return kernel(problem, read_config(choice, kernel.default(problem)))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from tensmith import sym
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
-from tensmith.dispatch.workload import Knob, Operand, Workload
+from tensmith.dispatch.workload import Choice, Knob, Operand, Workload
 from tensmith.dtypes import Array, DType, bool_, int64
 from tensmith.errors import ConfigError
 from tensmith.graph import Op, TensorType
@@ -182,3 +182,12 @@ def spaced_rows(layout: Layout, shape: Shape, dtype: DType) -> Layout:
     run = shape[layout.order[-1]] if layout.order else 1
     conflicts = isinstance(run, int) and run * dtype.size % _CONFLICTING_PITCH == 0 and run != sym.product(shape)
     return replace(layout, pad=CACHE_LINE // dtype.size) if conflicts and not layout.block else layout
+
+
+def read_config(choice: Choice, example: C) -> C:
+    """The choice's knobs as a config like `example`."""
+    wanted = {knob: type(value) for knob, value in vars(example).items()}
+    knobs = ", ".join(f"{knob} ({kind.__name__})" for knob, kind in wanted.items())
+    given = {knob: type(value) for knob, value in choice.config.items()}
+    require(given == wanted, f"{choice.implementation!r} has the knobs {knobs or 'none'}, not {dict(choice.config)}")
+    return type(example)(**choice.config)

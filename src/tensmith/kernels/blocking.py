@@ -9,6 +9,7 @@ from tensmith.kernels.base import Problem
 from tensmith.kernels.contraction import tile_shapes
 from tensmith.target import Dot, Target
 
+MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores together
 _TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
 _SMALLEST_TASK = 1 << 16  # multiply-adds
 
@@ -66,3 +67,8 @@ def shares(extent: int, least: int = 1, also: Iterable[int] = ()) -> list[Knob]:
     """Sizes that cut `extent` into an even or a small number of pieces."""
     counts = (1, 2, 3, 4, 6, 8, 12, 14, 16, 24, 28, 32, 48, 56, 64, 96, 128, 256, 512)
     return sorted({-(-extent // count // least) * least for count in counts} | set(also))
+
+
+def overlapped(computing: float, waiting: float) -> float:
+    """The cycles of a kernel that prefetches: mostly the greater of its arithmetic and its memory traffic."""
+    return max(computing, waiting) + 0.2 * min(computing, waiting)

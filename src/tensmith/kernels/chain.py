@@ -7,48 +7,141 @@ from typing import Any
 
 from tensmith.compute.regions import Cut, Tiling
 from tensmith.dispatch.workload import Choice
-from tensmith.kernels.base import Kernel, Launch, Operands, require
+from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Space, read_config, require
+from tensmith.kernels.blocking import shares
 from tensmith.kernels.staging import RegionKernel, Stage
 from tensmith.kernels.windowed import WindowedKernel, image_tiling
+
+NAME = "chain"
+Kernels = Sequence[Kernel[Any, Any]]
 
 
 @dataclass(frozen=True)
 class ChainConfig:
-    task_pixels: int  # of the last kernel's output; for matmuls, rows
+    length: int  # how many of the kernels, from the first, are fused; the others run on their own
+    task_pixels: int  # of the last fused kernel's output; for matmuls, rows
     task_width: int  # 0 is the image's
     channels: int  # that a depthwise kernel, and so the kernel before it, takes at a time
-    by_pixels: bool  # what the threads divide, if the last kernel is depthwise
+    by_pixels: bool  # what the threads divide, if the last fused kernel is depthwise
 
 
-def tilings(kernels: Sequence[Kernel[Any, Any]], config: ChainConfig) -> list[Tiling]:
-    """The last kernel's tiles are the tasks. An earlier one computes what is asked of it, a few channels at a time."""
+_APART = ChainConfig(1, 1, 0, 1, True)
+
+
+def config_of(choice: Choice, kernels: Kernels) -> ChainConfig:
+    require(choice.implementation == NAME, f"{choice.implementation!r} is not a chain")
+    config = read_config(choice, _APART)
+    require(0 < config.length <= len(kernels), f"the chain has {len(kernels)} kernels")
     require(min(config.task_pixels, config.channels) > 0 <= config.task_width, "a task cannot be empty")
-    result, granule = [], 1
-    for kernel in kernels:
-        require(isinstance(kernel, RegionKernel), f"{kernel.name} does not compute regions")
-        assert isinstance(kernel, RegionKernel)
-        own, shape = kernel.tiling(), kernel.problem.output.shape
-        if not isinstance(kernel, WindowedKernel):
-            rows = Cut(config.task_pixels if kernel is kernels[-1] else None)
-            result.append(Tiling((*own.cuts[:-2], rows, Cut()), tuple(range(len(shape)))))
-            continue
-        granule = math.lcm(own.cuts[1].granule, granule if kernel.channelwise else 1)
-        channels = Cut(config.channels, granule) if kernel.channelwise else Cut()
-        if kernel is kernels[-1]:
-            granules = tuple(cut.granule for cut in own.cuts[2:])
-            result.append(
-                image_tiling(shape, config.task_pixels, config.task_width, channels, config.by_pixels, granules)
-            )
-        else:
-            result.append(Tiling((Cut(), channels, *[Cut()] * (len(shape) - 2)), tuple(range(len(shape)))))
-    return result
+    return config
 
 
 def chained(members: Sequence[tuple[Kernel[Any, Any], Operands]], choice: Choice) -> Launch:
-    config = ChainConfig(**choice.config)  # type: ignore[arg-type]
-    stage = None
-    for (kernel, operands), tiling in zip(members, tilings([kernel for kernel, _ in members], config), strict=True):
+    kernels, stage = [kernel for kernel, _ in members], None
+    for (kernel, operands), tiling in zip(members, _tilings(kernels, config_of(choice, kernels)), strict=True):
         assert isinstance(kernel, RegionKernel)
         stage = Stage(kernel, operands, tiling, stage)
     assert stage is not None
     return stage.launch()
+
+
+def _tilings(kernels: Kernels, config: ChainConfig) -> list[Tiling]:
+    """The last kernel's tiles are the tasks. An earlier one computes what is asked of it, a few channels at a time."""
+    result, granule = [], 1
+    for kernel in kernels:
+        assert isinstance(kernel, RegionKernel)
+        own, shape, last = kernel.tiling(), kernel.problem.output.shape, kernel is kernels[-1]
+        cuts = [Cut()] * len(shape)
+        if isinstance(kernel, WindowedKernel):
+            granule = math.lcm(own.cuts[1].granule, granule if kernel.channelwise else 1)
+            cuts[1] = Cut(config.channels, granule) if kernel.channelwise else Cut()
+            if last:
+                granules = tuple(cut.granule for cut in own.cuts[2:])
+                return [
+                    *result,
+                    image_tiling(shape, config.task_pixels, config.task_width, cuts[1], config.by_pixels, granules),
+                ]
+        elif last:
+            cuts[:-1] = [*own.cuts[:-2], Cut(config.task_pixels)]
+        result.append(Tiling(tuple(cuts), tuple(range(len(shape)))))
+    return result
+
+
+def is_channelwise(kernel: Kernel[Any, Any]) -> bool:
+    return isinstance(kernel, RegionKernel) and kernel.channelwise
+
+
+def _extent(kernel: Kernel[Any, Any]) -> tuple[int, int, int]:
+    """The likely pixels or rows of its output, those in a line of the image, and the channels of each."""
+    shape = list(map(kernel.problem.likely, kernel.problem.output.shape))
+    if not isinstance(kernel, WindowedKernel):
+        return math.prod(shape[:-1]), 1, shape[-1]
+    return math.prod(shape) // shape[1], shape[-1] if len(shape) > 3 else 1, shape[1]
+
+
+def _weight_bytes(problem: Problem[Any]) -> int:
+    return sum(problem.likely(x.size) * x.dtype.size for x in problem.inputs[1:])
+
+
+def _has_halo(kernel: Kernel[Any, Any]) -> bool:
+    return isinstance(kernel, WindowedKernel) and kernel.op.window.taps > 1
+
+
+def space(kernels: Kernels) -> Space:
+    default_config, (pixels, width, _) = default(kernels), _extent(kernels[-1])
+    lanes = kernels[0].target.vector_bytes // 4
+    return {
+        "length": list(range(1, len(kernels) + 1)),
+        "task_pixels": shares(pixels, width, [default_config.task_pixels]),
+        "task_width": [*sorted({default_config.task_width, *(n for n in (28, 56, 112) if 2 * n <= width)} - {0}), 0],
+        "channels": sorted({default_config.channels, *(n * lanes for n in (1, 2, 3, 4, 6, 8))}),
+        "by_pixels": [False, True],
+    } | ({} if any(map(is_channelwise, kernels)) else {"channels": [default_config.channels], "by_pixels": [True]})
+
+
+def default(kernels: Kernels) -> ChainConfig:
+    """A depthwise kernel takes its input straight from its producer. Others do if that input would overflow L2."""
+    target, length = kernels[0].target, 1
+    for producer, consumer in zip(kernels, kernels[1:], strict=False):
+        pixels, _, channels = _extent(producer)
+        light = sum(_weight_bytes(kernel.problem) for kernel in kernels[: length + 1]) <= target.l2 // 2
+        large = 4 * pixels * channels >= target.l2 * target.cores // 2
+        if not is_channelwise(consumer) and not (large and light and not _has_halo(consumer)):
+            break
+        length += 1
+    return _sized(kernels[: max(length, 2)], length)
+
+
+def _sized(kernels: Kernels, length: int) -> ChainConfig:
+    target, first, (pixels, width, _) = kernels[0].target, kernels[0], _extent(kernels[-1])
+    assert isinstance(first, RegionKernel)
+    channels = max(
+        first.tiling().cuts[1].granule if isinstance(first, WindowedKernel) else 1, 2 * target.vector_bytes // 4
+    )
+    sliced = [is_channelwise(kernel) for kernel in kernels[1:]]
+    # Bytes of scratch for each pixel of the task.
+    staged = (
+        sum(
+            4 * _extent(k)[0] * (min(channels, _extent(k)[2]) if cut else _extent(k)[2])
+            for k, cut in zip(kernels, sliced, strict=False)
+        )
+        / pixels
+    )
+    halo = max(
+        (k.op.window.reach[0] - k.op.window.strides[0]) / k.op.window.strides[0] if _has_halo(k) else 0
+        for k in kernels[1:]
+    )
+    most = max(1, int(target.l2 / (4 if halo else 8) / staged))
+    across = width if most >= 8 * halo * width else min(width, max(16, math.isqrt(2 * most)))
+    lines, columns = pixels // width, -(-width // across)
+    slices = -(-_extent(kernels[-1])[2] // channels) if sliced[-1] else 1
+
+    def cost(height: int) -> float:
+        bands = -(-lines // height)
+        tasks = bands * columns * slices
+        return (
+            -(-tasks // target.cores) / tasks * (1 + 0.3 / tasks) * (bands * height + (bands - 1) * halo * (width > 1))
+        )
+
+    height = min(range(max(1, min(lines, most // across)), 0, -1), key=cost)
+    return ChainConfig(length, height * across, across if across < width else 0, channels, True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith import sym
@@ -18,6 +18,7 @@ from tensmith.target import Dot, Target
 _FMA_LATENCY = 4  # cycles, with two issued in each
 _L2_BYTES = 28  # that a core can stream in a cycle
 _TALLEST = 14  # more rows than this run out of registers for their addresses
+TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,13 @@ class Tile:
             (ahead.start + k * ahead.step + line * CACHE_LINE // ahead.start.dtype.size).prefetch(2)
 
     def _step(self, left: Sequence[Pointer], step: Dim, right: Callable[[Dim], Sequence[Expr]], k: Dim, n: Dim) -> None:
-        dot, vectors = self.dot, right(k)
-        for first, row in zip(left, self.sums, strict=True):
-            value = (first + k * step).load(dot.depth, lane_mask(n, dot.depth))
-            for vector, total in zip(vectors, row, strict=True):
+        group = self.dot.depth
+        self.add(((first + k * step).load(group, lane_mask(n, group)) for first in left), right(k))
+
+    def add(self, left: Iterable[Expr], right: Sequence[Expr]) -> None:
+        """One step of the sum: an outer product."""
+        for value, row in zip(left, self.sums, strict=True):
+            for vector, total in zip(right, row, strict=True):
                 total.set(self._dot(total.get(), value, vector))
 
     def _dot(self, total: Expr, left: Expr, right: Expr) -> Expr:

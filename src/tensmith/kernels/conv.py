@@ -12,7 +12,7 @@ from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
 from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product
-from tensmith.kernels.contraction import best_tile, step_cycles
+from tensmith.kernels.contraction import TALLEST_OPEN, best_tile, step_cycles
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.kernels.windowed import WindowedKernel, evenly_spaced, image_tiling
@@ -22,7 +22,6 @@ from tensmith.ops.windows import Conv
 from tensmith.sym import Dim, Shape
 
 _TALLEST_SCATTERED = 8  # rows that each need a register for their address
-_TALLEST_OPEN = 6  # with an open size, there is code for each height up to the tile's
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
     def _tile(problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:
         target, width = problem.target, problem.output.shape[-1]
         if not all(isinstance(size, int) for size in problem.output.shape[2:]):
-            return best_tile(target, 60 * _TALLEST_OPEN, vectors, _TALLEST_OPEN), True
+            return best_tile(target, 60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
         assert isinstance(width, int)
         if problem.op.window.taps == 1 and set(problem.op.window.strides) == {1}:
             return best_tile(target, pixels, vectors), True

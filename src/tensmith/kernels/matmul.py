@@ -10,7 +10,7 @@ from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
 from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product
-from tensmith.kernels.contraction import best_tile
+from tensmith.kernels.contraction import TALLEST_OPEN, best_tile
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.kernels.staging import RegionKernel
@@ -18,7 +18,6 @@ from tensmith.ops.broadcast import broadcast_index
 from tensmith.ops.products import Matmul
 from tensmith.sym import Shape
 
-_TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
 _FEW_ROWS = 12  # they do not repay packing the right operand
 
 
@@ -67,8 +66,8 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         if isinstance(problem.output.shape[-2], int):
             height, vectors = best_tile(target, rows, -(-columns // lanes))
         else:
-            rows = max(rows, 16 * _TALLEST_OPEN)
-            height, vectors = best_tile(target, 60 * _TALLEST_OPEN, -(-columns // lanes), _TALLEST_OPEN)
+            rows = max(rows, 16 * TALLEST_OPEN)
+            height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN)
         split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes))
         if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
             split = type(split)(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)

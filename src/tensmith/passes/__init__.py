@@ -2,9 +2,9 @@
 
 from tensmith.graph import Graph
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes import algebra, views
+from tensmith.passes import algebra, attention, views
 
-_RULES = (*algebra.RULES, *views.RULES)
+_RULES = (*algebra.RULES, *attention.RULES, *views.RULES)
 _MOST_ROUNDS = 6
 
 

@@ -1,0 +1,79 @@
+"""Recognises attention in the forms that exporters write it."""
+
+from tensmith import ops
+from tensmith.dtypes import float32
+from tensmith.graph import Value, apply
+from tensmith.graph.rewrite import Site
+from tensmith.ops.elementwise import Elementwise
+from tensmith.ops.fused_attention import Adjustment, Attention
+from tensmith.ops.products import Matmul
+from tensmith.ops.reductions import Softmax
+from tensmith.ops.views import Reshape, Transpose
+from tensmith.passes.match import either_way, is_call, is_finite_constant, is_number
+
+_MOST_ADJUSTMENTS = 8
+
+
+def name_attention(site: Site) -> Value | None:
+    """matmul(softmax(f(matmul(q, k), ...)), v) -> attention(q, k, v, ...), for element-wise f"""
+    if not isinstance(site.op, Matmul) or site.inputs[1].dtype != float32 or not site.sole_user_of(site.inputs[0]):
+        return None
+    weights, values = site.inputs
+    zero_nan = _zeroes_nan(site, weights)
+    weights = weights.inputs[2] if zero_nan else weights
+    if (
+        weights.op != Softmax(weights.rank - 1)
+        or weights.shape != site.op.infer(weights.type, values.type).shape[:-1] + weights.shape[-1:]
+    ):
+        return None
+    path = _path_to_product(site, weights.inputs[0], _MOST_ADJUSTMENTS)
+    if not path or {x.dtype for x in path[0].inputs} != {float32}:
+        return None
+    (query, query_scales), (keys, key_scales) = (_unscaled(site, x) for x in path[0].inputs)
+    inputs, adjustments = [query, keys, values], []
+    for scale in (*query_scales, *key_scales):
+        adjustments.append(Adjustment(Elementwise(ops.mul), (None, len(inputs))))
+        inputs.append(scale)
+    for scores, adjusted in zip(path, path[1:], strict=False):
+        assert isinstance(adjusted.op, Elementwise)
+        inputs += [x for x in dict.fromkeys(adjusted.inputs) if x is not scores and x not in inputs[3:]]
+        adjustments.append(
+            Adjustment(adjusted.op, tuple(None if x is scores else inputs.index(x, 3) for x in adjusted.inputs))
+        )
+    return apply(Attention(tuple(adjustments), zero_nan), *inputs)
+
+
+def _zeroes_nan(site: Site, x: Value) -> bool:
+    """where(is_nan(p), 0, p)"""
+    if not is_call(x.op, ops.where):
+        return False
+    test, zero, weights = x.inputs
+    return is_call(test.op, ops.is_nan) and test.inputs[0] is weights and is_number(zero, 0) and site.uses[weights] <= 2
+
+
+def _path_to_product(site: Site, scores: Value, depth: int) -> list[Value]:
+    """From a product to `scores` through element-wise nodes that nothing else reads; empty if there is no such way."""
+    if not site.sole_user_of(scores) or scores.dtype != float32:
+        return []
+    if isinstance(scores.op, Matmul):
+        return [scores]
+    if not isinstance(scores.op, Elementwise) or depth == 0:
+        return []
+    paths = (_path_to_product(site, x, depth - 1) for x in scores.inputs if x.shape == scores.shape)
+    return next(([*path, scores] for path in paths if path), [])
+
+
+def _unscaled(site: Site, x: Value) -> tuple[Value, list[Value]]:
+    """A scale is cheaper to apply to scores that are in cache than in a pass over the queries or keys."""
+    if not site.sole_user_of(x):
+        return x, []
+    if isinstance(x.op, Reshape | Transpose):
+        inner, scales = _unscaled(site, x.inputs[0])
+        return (apply(x.op, inner) if scales else x), scales
+    for inner, scale in either_way(x, ops.mul):
+        if scale.type.size == 1 and is_finite_constant(scale) and inner.shape == x.shape:
+            return inner, [ops.reshape(scale, ())]
+    return x, []
+
+
+RULES = (name_attention,)

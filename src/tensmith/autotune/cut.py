@@ -1,0 +1,152 @@
+"""A site's nodes, cut out of their model as a small model that meets its data as they do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.compute.evaluate import evaluate_at, from_array, terms_of
+from tensmith.compute.tensor import Tensor, axes_over, lookup
+from tensmith.dispatch.workload import Choice
+from tensmith.dtypes import Array, bool_, int64
+from tensmith.graph import Graph, Node, Op, TensorType, Value
+from tensmith.kernels import default_choice
+from tensmith.kernels.base import likely_size
+from tensmith.loops.expr import Expr
+from tensmith.ops.views import Transpose, inverse
+from tensmith.plan import Group, Plan, Step
+from tensmith.plan.ir import fingerprint
+from tensmith.plan.planner import problem_of
+from tensmith.plan.sites import Site
+from tensmith.sym import Shape, Symbol
+
+Feeds = dict[str, Array]
+
+_POINTS = 2048  # outputs that are checked
+_MOST_TERMS = 1 << 20  # that the reference evaluates
+
+
+@dataclass(frozen=True)
+class Pick(Op):
+    """The elements at `points`, which has a row of indices for each axis."""
+
+    def infer(self, x: TensorType, points: TensorType) -> TensorType:
+        return TensorType(x.dtype, points.shape[1:])
+
+    def element(self, index: Shape, x: Tensor, points: Tensor) -> Expr:
+        return x[[lookup(points[axis, index[0]], size) for axis, size in enumerate(x.shape)]]
+
+
+class Cut:
+    """A step before the site's own writes each input in its layout, and one after picks outputs to check.
+
+    So activations lie in the workspace and in the threads' caches, as they do in the model.
+    """
+
+    def __init__(self, site: Site, default: Choice) -> None:
+        self._site, self._target = site, site.query.target
+        ids = sorted({i for step in site.steps(default) for group in step.groups for i in group.nodes})
+        own = [site.graph.nodes[i] for i in ids]
+        read = dict.fromkeys(x for node in own for x in node.inputs if x.data is None and x.node not in own)
+        self._nodes: list[Node] = []
+        self._inputs: list[Value] = []
+        self._before, new = list[Step](), dict[Value, Value]()
+        for value in read:
+            new[value] = self._produce(value)
+        self._ids = {old: len(self._nodes) + position for position, old in enumerate(ids)}
+        for node in own:
+            new[node.output] = self._add(node.op, [new.get(x, x) for x in node.inputs], node.output.type)
+        self._result = result = self._nodes[-1].output
+        points = Value(TensorType(int64, (result.rank, _POINTS)), name="points")
+        picked = self._add(Pick(), [result, points], Pick().infer(result.type, points.type))
+        self._after = Step((self._last_group(),))
+        # An input with no elements names the open sizes, since the other shapes may only hold formulas of them.
+        sizes = Value(TensorType(bool_, (0, *_with_bounds(*(node.symbols for node in own)))), name="sizes")
+        self.graph = Graph([sizes, points, *self._inputs], self._nodes, [picked])
+        self._fingerprint = fingerprint(self.graph)
+
+    def _add(self, op: Op, inputs: Sequence[Value], type: TensorType) -> Value:
+        self._nodes.append(Node(op, inputs, [type], ""))
+        return self._nodes[-1].output
+
+    def _last_group(self) -> Group:
+        at = len(self._nodes) - 1
+        return Group((at,), at, default_choice(problem_of(self._nodes[at], self._target)), None)
+
+    def _produce(self, value: Value) -> Value:
+        layout = self._site.layouts.get(value)
+        order = layout.order if layout else tuple(range(value.rank))
+        type = TensorType(value.dtype, tuple(value.shape[axis] for axis in order))
+        self._inputs.append(Value(type, name=f"x{len(self._inputs)}"))
+        produced = self._add(Transpose(inverse(order)), self._inputs[-1:], value.type)
+        self._before.append(Step((replace(self._last_group(), layout=layout),)))
+        return produced
+
+    @property
+    def timed(self) -> slice:
+        """Which of a built cut's kernels are the site's."""
+        return slice(len(self._before), -1)
+
+    def plan(self, choice: Choice) -> Plan:
+        """Raises ConfigError if the choice is not valid."""
+        steps = [replace(step, groups=tuple(map(self._moved, step.groups))) for step in self._site.steps(choice)]
+        return Plan(self._target, self._fingerprint, (*self._before, *steps, self._after))
+
+    def _moved(self, group: Group) -> Group:
+        return replace(group, nodes=tuple(self._ids[i] for i in group.nodes), anchor=self._ids[group.anchor])
+
+    def feeds(self, sizes: Mapping[Symbol, int]) -> Feeds:
+        rng = np.random.default_rng(0)
+        shapes = {x: [likely_size(n, sizes) for n in x.shape] for x in (*self.graph.inputs, self._result)}
+        feeds = {x.name: _sample(x, shapes[x], rng) for x in self.graph.inputs}
+        # Mistakes gather at the edges, so many indices are drawn beyond them and clipped.
+        spread = rng.uniform(-0.15, 1.15, (self._result.rank, _POINTS))
+        extents = np.array(shapes[self._result], np.int64).reshape(-1, 1)
+        return feeds | {"points": np.clip(spread * extents, 0, extents - 1).astype(np.int64)}
+
+    def reference(self, feeds: Feeds) -> Array:
+        """The first outputs by the operators' plain definitions: as many as NumPy can afford."""
+        sizes = dict(zip(self.graph.inputs[0].shape[1:], feeds["sizes"].shape[1:], strict=True))
+        tensors = {x: from_array(feeds[x.name]) for x in self._inputs}
+        for node in self._nodes[:-1]:
+            inputs = (tensors[x] if x.data is None else from_array(x.data) for x in node.inputs)
+            tensors[node.output] = with_sizes(node.op, sizes).tensor(with_sizes(node.output.type, sizes), *inputs)
+        result = tensors[self._result]
+        terms = max(1, terms_of(result[axes_over(result.shape)]))
+        count = min(_POINTS, int(_MOST_TERMS // terms) or int(terms < 16 * _MOST_TERMS))
+        if count == 0:
+            return np.empty(0)
+        return np.array(evaluate_at(result, list(feeds["points"][:, :count])), ndmin=1)
+
+
+def with_sizes(x: Any, sizes: Mapping[Any, int]) -> Any:
+    """An operator or a type, with a value in the place of each symbol."""
+    if isinstance(x, sym.Sym):
+        return sym.substitute(x, sizes)
+    if isinstance(x, tuple):
+        return tuple(with_sizes(item, sizes) for item in x)
+    if is_dataclass(x) and not isinstance(x, type):
+        return replace(x, **{field.name: with_sizes(getattr(x, field.name), sizes) for field in fields(x)})
+    return x
+
+
+def _with_bounds(*groups: frozenset[Symbol]) -> list[Symbol]:
+    """The symbols, each after those that bound it."""
+    symbols = set[Symbol]().union(*groups)
+    while more := sym.free(*(end for symbol in symbols for end in (symbol.first, symbol.last))) - symbols:
+        symbols |= more
+    return sorted(symbols, key=lambda symbol: (symbol.depth, symbol.name))
+
+
+def _sample(value: Value, shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Bytes are quantised data. Wider integers may be indices or divisors, for which 1 is the safest."""
+    dtype = value.dtype
+    if dtype.is_float:
+        return np.asarray(rng.standard_normal(shape, np.float32), dtype.numpy)
+    if dtype.size == 1:
+        return np.asarray(rng.integers(int(dtype.lowest), int(dtype.highest) + 1, shape), dtype.numpy)
+    return np.ones(shape, dtype.numpy)

@@ -1,0 +1,67 @@
+"""Spends trials on the tasks where the model's time can still be cut."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tensmith.autotune.measure import Measurer
+from tensmith.autotune.task import Task
+from tensmith.autotune.tuners.base import Tuner
+from tensmith.dispatch.records import Trial
+
+_HOPE = 0.06  # the gain that any task is expected to hold before it is tried
+_RECENT = 18  # trials
+_HEAD_START = 8  # trials that a fresh task counts as having had
+
+
+@dataclass
+class _Account:
+    tuner: Tuner
+    untuned: float  # seconds in one run of the model
+    spent: float = 0.0
+    measured: int = 0
+    is_open: bool = True
+
+    def seconds(self, without_last: int = 0) -> float:
+        trials = list(self.tuner.trials.values())
+        return self.untuned * min([1.0, *(trial.score for trial in trials[: max(0, len(trials) - without_last)])])
+
+    def promise(self) -> float:
+        """The seconds that one more trial may save. Hope fades with every trial, and a recent gain renews it."""
+        now = self.seconds()
+        gained = min(self.seconds(without_last=_RECENT) - now, 0.2 * now)
+        return (_HOPE * now + gained) / (len(self.tuner.trials) + _HEAD_START)
+
+
+class Scheduler:
+    """`untuned` is each task's part of the model's time."""
+
+    def __init__(self, tuners: Mapping[Task, Tuner], untuned: Mapping[Task, float]) -> None:
+        self._accounts = [_Account(tuner, untuned[task]) for task, tuner in tuners.items()]
+
+    @property
+    def saved(self) -> float:
+        """The seconds of a run that the best trials would save."""
+        return sum(account.untuned - account.seconds() for account in self._accounts)
+
+    def run(self, measurer: Measurer, deadline: float) -> Iterator[list[Trial]]:
+        """Batches of trials, until `time.monotonic()` nears the deadline or all spaces are used up."""
+        while accounts := [account for account in self._accounts if account.is_open]:
+            account = max(accounts, key=lambda x: x.promise() / self._trial_seconds(x))
+            start = time.monotonic()
+            if (affordable := int((deadline - start) / self._trial_seconds(account))) < 2:
+                return
+            trials = account.tuner.step(measurer, affordable)
+            account.spent += time.monotonic() - start
+            account.measured += len(trials)
+            account.is_open = bool(trials)
+            for other in self._accounts:
+                other.tuner.load_history(trials if other is not account else ())
+            yield trials
+
+    def _trial_seconds(self, account: _Account) -> float:
+        """The average over all tasks stands in until the task has a record of its own."""
+        average = (sum(x.spent for x in self._accounts) + 0.2) / (sum(x.measured for x in self._accounts) + 1)
+        return (account.spent + average * _HEAD_START) / (account.measured + _HEAD_START)

@@ -1,0 +1,128 @@
+"""What all tuners share, and the two that learn nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import chain, islice
+
+import numpy as np
+
+from tensmith.autotune.measure import MeasureOption, Measurer, check_runnable, measuring
+from tensmith.autotune.task import Task
+from tensmith.dispatch import log
+from tensmith.dispatch.records import Trial
+from tensmith.dispatch.workload import Choice
+from tensmith.timing import check_count
+
+Callback = Callable[["Tuner", Sequence[Choice], Sequence[Trial]], object]
+
+
+class Tuner:
+    """It measures the default first, and no choice twice. A subclass says in `candidates` what to try next."""
+
+    def __init__(self, task: Task, seed: int = 0) -> None:
+        check_count("seed", seed, least=0)
+        self.task, self.space = task, task.config_space
+        self.rng = np.random.default_rng(seed)
+        self.trials: dict[Choice, Trial] = {}
+        self.related: list[Trial] = []  # of the same operator in other settings
+        self.is_stuck = False  # the default fails, so there is nothing to measure against
+        self._invalid: set[Choice] = set()
+
+    def candidates(self) -> Iterable[Choice]:
+        """Best first. Those that are known or not valid are passed over, and random ones follow the last."""
+        raise NotImplementedError
+
+    @property
+    def best(self) -> Trial | None:
+        return next(iter(self.ranking()), None)
+
+    def ranking(self) -> list[Trial]:
+        return sorted((trial for trial in self.trials.values() if not trial.error), key=lambda trial: trial.score)
+
+    def load_history(self, records: log.Records) -> None:
+        """Trials of this task are not repeated. Those of similar ones guide the tuners that learn."""
+        setting = self.task.setting
+        for trial in log.load(records):
+            if not isinstance(trial, Trial) or (trial.is_default and trial.error):
+                continue
+            if trial.setting == setting:
+                if self.space.nearest(trial.choice) == trial.choice and self.task.is_valid(trial.choice):
+                    self.trials.setdefault(trial.choice, trial)
+            elif trial.setting.workload.op == setting.workload.op and trial.setting.machine.fits(setting.machine):
+                self.related.append(trial)
+
+    def is_new(self, choice: Choice) -> bool:
+        if choice in self.trials or choice in self._invalid:
+            return False
+        if not self.task.is_valid(choice):
+            self._invalid.add(choice)
+        return choice not in self._invalid
+
+    @cached_property
+    def _random(self) -> Iterator[Choice]:
+        return self.space.shuffled(self.rng)
+
+    def next_batch(self, size: int) -> list[Choice]:
+        """Empty when nothing is left to measure."""
+        batch: list[Choice] = []
+        offered = chain([self.task.default], self.candidates(), self._random) if not self.is_stuck else ()
+        for choice in islice((x for x in offered if x not in batch and self.is_new(x)), size):
+            batch.append(choice)
+        return batch
+
+    def update(self, trials: Sequence[Trial]) -> None:
+        self.trials |= {trial.choice: trial for trial in trials}
+        self.is_stuck = any(trial.is_default and trial.error for trial in trials)
+
+    def step(self, measurer: Measurer, size: int) -> list[Trial]:
+        batch = self.next_batch(min(size, measurer.batch_size))
+        self.update(trials := measurer.measure(self.task, batch) if batch else [])
+        return trials
+
+    def tune(
+        self,
+        n_trial: int,
+        measure_option: MeasureOption | None = None,
+        early_stopping: int | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        """Measures `n_trial` more choices, or stops once `early_stopping` in a row have not been the best.
+
+        Each callback is given the tuner, the choices and their trials after every batch. One that is a context manager
+        is entered for the whole search.
+        """
+        check_count("n_trial", n_trial, least=0)
+        check_count("early_stopping", early_stopping or 1)
+        check_runnable(self.task.target)
+        with ExitStack() as stack:
+            for callback in callbacks:
+                if hasattr(callback, "__enter__"):
+                    stack.enter_context(callback)  # type: ignore[arg-type]
+            measurer = stack.enter_context(measuring(measure_option or MeasureOption()))
+            done = since_best = 0
+            while (left := min(n_trial - done, (early_stopping or n_trial) - since_best)) > 0:
+                if not (trials := self.step(measurer, left)):
+                    return
+                for callback in callbacks:
+                    callback(self, [trial.choice for trial in trials], trials)
+                best, done = self.best, done + len(trials)
+                since_best = len(trials) - 1 - trials.index(best) if best in trials else since_best + len(trials)
+
+
+class GridSearchTuner(Tuner):
+    """Goes through the space in order."""
+
+    @cached_property
+    def _grid(self) -> Iterator[Choice]:
+        return iter(self.space)
+
+    def candidates(self) -> Iterable[Choice]:
+        return self._grid
+
+
+class RandomTuner(Tuner):
+    def candidates(self) -> Iterable[Choice]:
+        return ()

@@ -1,0 +1,161 @@
+"""Worker processes: fresh interpreters that never import `__main__`, and end when their parent does."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+
+from tensmith.errors import ConfigError, TensmithError
+
+S = TypeVar("S")
+A = TypeVar("A")
+R = TypeVar("R")
+
+_SERVE = f"import sys; from {__name__} import serve; serve(int(sys.argv[1]))"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    message: str
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        # NumPy's own threads would spin beside a timing.
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | settings,
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+        self._started = False
+        self._shared: object = None
+
+    def wait_until_started(self) -> None:
+        if not self._started:
+            try:
+                self._started = self.connection.recv()
+            except EOFError:
+                raise TensmithError(f"a worker process of {sys.executable} ended as it started") from None
+
+    def send(self, function: Callable[[Any, Any], Any], shared: object, argument: object) -> None:
+        self.wait_until_started()
+        fresh, self._shared = [] if shared is self._shared else [shared], shared
+        with suppress(ConnectionError):  # `receive` finds out why
+            self.connection.send_bytes(cloudpickle.dumps((function, fresh, argument)))
+
+    def receive(self) -> Any:
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            status = self.process.wait()
+        if status == -signal.SIGALRM:
+            return Failure("timeout", "it ran out of time")
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return Failure("crash", f"its process ended: {cause}")
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
+
+
+class Workers:
+    """One that dies is replaced. `error` is the kind of Failure that an exception becomes."""
+
+    def __init__(self, count: int, error: str) -> None:
+        self._count, self._error = count, error
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> Self:
+        self._workers = [_Worker() for _ in range(self._count)]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def map(self, function: Callable[[S, A], R], shared: S, arguments: Sequence[A]) -> list[R | Failure]:
+        """A worker keeps `shared` for as long as calls pass the same object. All are idle when this returns."""
+        results: dict[int, R | Failure] = {}
+        waiting, idle, busy = deque(enumerate(arguments)), deque(self._workers), dict[object, tuple[_Worker, int]]()
+        while waiting or busy:
+            while waiting and idle:
+                worker, (number, argument) = idle.popleft(), waiting.popleft()
+                worker.send(function, shared, argument)
+                busy[worker.connection] = worker, number
+            for connection in wait([worker.connection for worker, _ in busy.values()]):
+                worker, number = busy.pop(connection)
+                result = worker.receive()
+                results[number] = Failure(self._error, result.text) if isinstance(result, _Raised) else result
+                idle.append(worker if worker.process.returncode is None else self._replace(worker))
+        for worker in self._workers:
+            worker.wait_until_started()
+        return [results[number] for number in range(len(arguments))]
+
+    def _replace(self, worker: _Worker) -> _Worker:
+        worker.close()
+        self._workers[self._workers.index(worker)] = fresh = _Worker()
+        return fresh
+
+
+@dataclass(frozen=True)
+class _Raised:
+    text: str
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """For code in a worker. Native code cannot be interrupted, so the signal is left to end the process."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def serve(descriptor: int) -> None:
+    connection, requests, shared = Connection(descriptor), queue.SimpleQueue[bytes](), None
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
+    with suppress(ConnectionError):
+        connection.send(True)
+        while True:
+            try:
+                function, fresh, argument = pickle.loads(requests.get())
+                shared = fresh[0] if fresh else shared
+                result = function(shared, argument)
+            except ConfigError as error:
+                result = Failure("invalid", str(error))
+            except Exception as error:
+                result = _Raised(f"{type(error).__name__}: {error}")
+            connection.send(result)
+
+
+def _listen(connection: Connection, requests: queue.SimpleQueue[bytes]) -> None:
+    """However the parent ends, its end of the socket closes, and this thread sees that even if a kernel hangs."""
+    with suppress(EOFError, OSError):
+        while True:
+            requests.put(connection.recv_bytes())
+    os._exit(0)

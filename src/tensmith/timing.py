@@ -1,0 +1,107 @@
+"""How a timing is taken: its options, its repeats, and the state of the caches that it meets."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from numbers import Integral, Real
+from typing import TypeVar
+
+import numpy as np
+
+from tensmith import compiler, ops
+from tensmith.dispatch.context import FallbackContext
+from tensmith.errors import InputError
+from tensmith.graph import GraphBuilder
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import allocate_weights
+from tensmith.target import Target
+
+F = TypeVar("F", bound=Callable[[], object])
+
+_functions: dict[str, Callable[[], object]] = {}
+_ROW = 1 << 14  # bytes that the sweep reads at a time
+_LONGEST_SWEEP = 256 << 20
+
+
+def register_func(function: F) -> F:
+    """Lets `f_preproc` name the function, which takes no arguments."""
+    _functions[function.__name__] = function
+    return function
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
+
+
+def check_duration(name: str, value: object, may_be_zero: bool = False) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) < 1e9 or (value == 0 and not may_be_zero):
+        raise InputError(f"{name} must be a number {'from 0 up' if may_be_zero else 'above 0'}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    number: int = 1  # runs that one repeat averages
+    min_repeat_ms: float = 1.0  # `number` is raised until a repeat lasts this long
+    cooldown_interval: float = 0.0  # seconds of rest before each repeat
+    timeout: float = 10.0  # seconds for one repeat
+    f_preproc: str | None = None  # a registered function to call before each repeat
+    enable_cpu_cache_flush: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("number", self.number)
+        check_duration("min_repeat_ms", self.min_repeat_ms, may_be_zero=True)
+        check_duration("cooldown_interval", self.cooldown_interval, may_be_zero=True)
+        check_duration("timeout", self.timeout)
+        if self.f_preproc and self.f_preproc not in _functions:
+            known = ", ".join(_functions) or "none so far"
+            raise InputError(f"f_preproc {self.f_preproc!r} was not passed to register_func; these were: {known}")
+        object.__setattr__(self, "_preproc", _functions.get(self.f_preproc or ""))  # so that it travels to a worker
+
+    def prepare_repeat(self) -> None:
+        if self.cooldown_interval:
+            time.sleep(self.cooldown_interval)
+        if preproc := vars(self)["_preproc"]:
+            preproc()
+
+
+class Stopwatch:
+    """`run(number)` gives the mean seconds of so many runs."""
+
+    def __init__(self, run: Callable[[int], float], timing: Timing) -> None:
+        self._run, self._timing, self.number = run, timing, int(timing.number)
+
+    def repeat(self) -> float:
+        """Call `Timing.prepare_repeat` first."""
+        least = self._timing.min_repeat_ms * 1e-3
+        while True:
+            start = time.perf_counter()
+            seconds = self._run(self.number)
+            if (elapsed := time.perf_counter() - start) >= least:
+                return seconds
+            self.number = math.ceil(self.number * min(1.25 * least / elapsed, 100))
+
+
+@cache
+def sweep_artifact(target: Target) -> Artifact:
+    with GraphBuilder() as builder, FallbackContext(silent=True):
+        rows = builder.input("rows", ("count", _ROW // 4), np.int32)
+        return compiler.compile_graph(builder.finish([ops.reduce("add", rows, [1])]), target)
+
+
+class Sweep:
+    """Ages what is in the caches by reading other memory, on every thread, as the rest of a model would."""
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        target, self._executable = artifact.target, Executable(artifact, threads)
+        self.longest = min(2 * (target.l3 + threads * target.l2), _LONGEST_SWEEP)  # enough to leave nothing
+        self._rows = allocate_weights(self.longest // _ROW * _ROW).view(np.int32).reshape(-1, _ROW // 4)
+        self._rows[:, ::512] = 1  # pages that were never written are all one page
+
+    def __call__(self, size: int) -> None:
+        self._executable.time({"rows": self._rows[: size // _ROW]})

@@ -12,6 +12,7 @@ from tensmith.dispatch.workload import Choice
 from tensmith.graph import Graph, Node, Value
 from tensmith.kernels.base import Problem, likely_size
 from tensmith.ops.control import Control, ReadSizes
+from tensmith.plan.chains import Member, Run, find_runs
 from tensmith.plan.fusion import Draft, fuse, leave_unfused
 from tensmith.plan.ir import Group, Plan, Step, fingerprint
 from tensmith.plan.layouts import choose_layout
@@ -56,13 +57,21 @@ class _Planner:
     def steps(self, graph: Graph, path: tuple[int, ...]) -> tuple[Step, ...]:
         drafts = fuse(graph, partial(likely_size, sizes=self.sizes)) if self.fusion else leave_unfused(graph)
         layouts: dict[Value, Layout] = {}
-        return tuple(Step((self._group(graph, draft, path, layouts),)) for draft in drafts)
+        members = [self._member(graph, draft, path, layouts) for draft in drafts]
+        runs = find_runs(graph, members) if self.fusion else [Run([member]) for member in members]
+        return tuple(step for run in runs for step in self._chain(graph, run, layouts))
 
-    def _group(self, graph: Graph, draft: Draft, path: tuple[int, ...], layouts: dict[Value, Layout]) -> Group:
+    def _chain(self, graph: Graph, run: Run, layouts: Mapping[Value, Layout]) -> tuple[Step, ...]:
+        if len(run.members) == 1:
+            return (Step((run.members[0].group,)),)
+        self.sites.append(Site(run.query, graph, layouts, run.spaces, run.steps))
+        return run.steps(choose(run.query, run.steps) or run.default())
+
+    def _member(self, graph: Graph, draft: Draft, path: tuple[int, ...], layouts: dict[Value, Layout]) -> Member:
         nodes, anchor = tuple(graph.ids[node] for node in draft.nodes), graph.ids[draft.anchor]
         if isinstance(draft.anchor.op, Control | ReadSizes):
             subplans = (self.steps(inner, (*path, anchor, i)) for i, inner in enumerate(draft.anchor.subgraphs))
-            return Group(nodes, anchor, None, None, tuple(subplans))
+            return Member(Group(nodes, anchor, None, None, tuple(subplans)))
         problem = problem_of(draft.anchor, self.target, self.sizes)
         epilogue = tuple(node.op.name for node in draft.nodes if graph.ids[node] > anchor)
         open_sizes = tuple(problem.likely(n) for x in problem.inputs for n in x.shape if not isinstance(n, int))
@@ -73,7 +82,7 @@ class _Planner:
             return Group(nodes, anchor, choice, layout)
 
         self.sites.append(Site(query, graph, layouts, partial(spaces_of, problem), lambda x: (Step((group(x),)),)))
-        chosen = group(choose(query, partial(kernels.instantiate, problem)) or kernels.default_choice(problem))
-        if chosen.layout:
+        choice = choose(query, partial(kernels.instantiate, problem)) or kernels.default_choice(problem)
+        if (chosen := group(choice)).layout:
             layouts[draft.result.output] = chosen.layout
-        return chosen
+        return Member(chosen, kernels.instantiate(problem, choice), query)

@@ -1,0 +1,84 @@
+"""Finds runs of groups that could be computed depth first, each feeding only the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tensmith.dispatch.context import Query
+from tensmith.dispatch.workload import Choice, Workload
+from tensmith.graph import Graph
+from tensmith.kernels import chain
+from tensmith.kernels.base import Kernel, Space
+from tensmith.kernels.staging import RegionKernel
+from tensmith.kernels.windowed import WindowedKernel
+from tensmith.plan.ir import Group, Step
+
+_LONGEST = 3  # each halo widens all those before it
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    group: Group
+    kernel: Kernel[Any, Any] | None = None
+    query: Query | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    members: Sequence[Member]
+
+    @property
+    def kernels(self) -> list[Kernel[Any, Any]]:
+        return [member.kernel for member in self.members if member.kernel]
+
+    @property
+    def query(self) -> Query:
+        """It goes by its last node, and by a workload that no single node has."""
+        queries = [member.query for member in self.members if member.query]
+        parts = tuple((str(position), str(query.workload)) for position, query in enumerate(queries))
+        epilogue = tuple(name for query in queries for name in query.epilogue)
+        workload = Workload(chain.NAME, parts, queries[0].workload.operands[:1])
+        return replace(queries[0], workload=workload, node=(*queries[-1].node, len(queries)), epilogue=epilogue)
+
+    def default(self) -> Choice:
+        return Choice(chain.NAME, asdict(chain.default(self.kernels)))
+
+    def spaces(self) -> list[tuple[Choice, Space]]:
+        return [(self.default(), chain.space(self.kernels))]
+
+    def steps(self, choice: Choice) -> tuple[Step, ...]:
+        length, groups = chain.config_of(choice, self.kernels).length, [member.group for member in self.members]
+        return Step(tuple(groups[:length]), choice if length > 1 else None), *(Step((g,)) for g in groups[length:])
+
+
+def find_runs(graph: Graph, members: Sequence[Member]) -> list[Run]:
+    """Every member is in one run. They come in the order of their last members, which is one that can run."""
+    by_anchor = {graph.nodes[member.group.anchor]: member for member in members}
+    following: dict[Member, Member] = {}
+    for member in members:
+        outputs = graph.nodes[member.group.nodes[-1]].outputs
+        users = graph.users[outputs[0]] if len(outputs) == 1 and outputs[0] not in graph.outputs else []
+        if len(users) == 1 and users[0] in by_anchor and _can_feed(member, by_anchor[users[0]]):
+            if [x is outputs[0] for x in users[0].inputs] == [True, *[False] * (len(users[0].inputs) - 1)]:
+                following[member] = by_anchor[users[0]]
+    runs: dict[Member, list[Member]] = {}
+    for member in members:
+        run = runs.setdefault(member, [member])
+        consumer = following.get(member)
+        # A depthwise kernel gains the most from its producer, so that pair is never split between two runs.
+        pairs_on = consumer in following and _is_channelwise(following[consumer]) and not _is_channelwise(consumer)
+        if consumer and len(run) < _LONGEST and not pairs_on:
+            runs[consumer] = [*runs.pop(member), consumer]
+    return [Run(runs[member]) for member in members if member in runs]
+
+
+def _is_channelwise(member: Member | None) -> bool:
+    return member is not None and member.kernel is not None and chain.is_channelwise(member.kernel)
+
+
+def _can_feed(producer: Member, consumer: Member) -> bool:
+    kernels = (producer.kernel, consumer.kernel)
+    windowed = {isinstance(kernel, WindowedKernel) for kernel in kernels}
+    return all(isinstance(kernel, RegionKernel) for kernel in kernels) and len(windowed) == 1

@@ -97,6 +97,7 @@ def test_shapes_fix_the_open_dimensions_of_an_onnx_model():
         ({"target": "avx3"}, "avx2"),
         ({"threads": 0}, "threads"),
         ({"precision": "fp8"}, "fp32"),
+        ({"records": "no-such-log.jsonl"}, "no-such-log.jsonl"),
     ],
 )
 def test_bad_options_are_explained(options, message):
@@ -151,6 +152,15 @@ def test_bad_timing_options_are_explained(model, options, message):
 
 def test_made_up_indices_fit_a_table_of_one_row():
     assert ts.compile(lookup(rows=1)).benchmark(seconds=0).runs > 0
+
+
+def test_a_tuned_model_is_right_and_its_log_builds_it_again(tmp_path):
+    log, states = tmp_path / "net.jsonl", []
+    tuned = ts.tune(classifier(), budget=2, log=log, sizes=[{"batch": 64}], threads=1, progress=states.append)
+    assert_classifies(tuned)
+    assert tuned.threads == 1 and states[-1].stage == "done"
+    again = ts.compile(classifier(), records=log, threads=1)
+    assert [kernel.config for kernel in again.artifact.kernels] == [kernel.config for kernel in tuned.artifact.kernels]
 
 
 def test_importing_the_package_loads_nothing_heavy():

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,15 @@ def test_profile_lists_the_kernels(tensmith):
     assert "GFLOP/s" in tensmith("profile net.onnx --seconds 0").out
 
 
+def test_tune_shows_progress_and_leaves_a_log_for_the_other_commands(tensmith):
+    printed = tensmith("tune net.onnx --budget 2 --size batch=64 --json")
+    report = json.loads(printed.out)
+    assert 0 < report["after_ms"] <= report["before_ms"] and "trials" in printed.err
+    assert re.search(r"before .* ms\nafter .* ms", tensmith("tune net.onnx --budget 0.1 --size batch=64").out)
+    assert "scores" in tensmith(f"run net.onnx x.npy --records {report['log']}").out
+    assert "another model" in tensmith(f"inspect lookup.onnx --show plan --records {report['log']}").err
+
+
 def test_inspect_describes_a_model(tensmith):
     report = json.loads(tensmith("inspect net.onnx --json").out)
     assert report["supported"] and report["operators"]["matmul"] == 1
@@ -122,6 +132,10 @@ def test_any_output_name_can_be_written(tensmith):
         ("bench net.onnx --shape 1x16", "--shape input=1x3x224x224"),
         ("bench net.onnx --size batch=many", "--size batch=8"),
         ("bench net.onnx --size batch=1 --size batch=2", "twice"),
+        ("bench net.onnx --records nothing.jsonl", "nothing.jsonl"),
+        ("tune net.onnx --budget -1", "budget"),
+        ("tune net.onnx --log x.npy", "x.npy"),
+        ("tune nothing.onnx", "nothing.onnx"),
         ("run net.onnx", "'x' is missing"),
         ("run net.onnx nothing.npy", "cannot read nothing.npy"),
         ("run net.onnx junk.npy", "not an intact"),

@@ -7,6 +7,7 @@ from tensmith.errors import (
     ConfigError,
     InputError,
     ModelError,
+    RecordError,
     RunError,
     TargetError,
     TensmithError,
@@ -14,22 +15,23 @@ from tensmith.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensmith import ops
-    from tensmith.api import compile
+    from tensmith import autotune, ops
+    from tensmith.api import compile, tune
     from tensmith.frontends import zoo
     from tensmith.graph import Graph, GraphBuilder, constant
     from tensmith.model import Model
     from tensmith.target import Target, get_target
 
 __all__ = [
-    "ConfigError", "Graph", "GraphBuilder", "InputError", "Model", "ModelError", "RunError", "Target", "TargetError",
-    "TensmithError", "UnsupportedError", "compile", "constant", "get_target", "ops", "zoo",
+    "ConfigError", "Graph", "GraphBuilder", "InputError", "Model", "ModelError", "RecordError", "RunError", "Target",
+    "TargetError", "TensmithError", "UnsupportedError", "autotune", "compile", "constant", "get_target", "ops",
+    "tune", "zoo",
 ]  # fmt: skip
 
 # Each is imported when it is first asked for, so that a program loads only what it uses.
-_MODULES = {"ops": "ops", "zoo": "frontends.zoo"}
+_MODULES = {"autotune": "autotune", "ops": "ops", "zoo": "frontends.zoo"}
 _HOMES = {
-    "compile": "api",
+    **dict.fromkeys(["compile", "tune"], "api"),
     **dict.fromkeys(["Graph", "GraphBuilder", "constant"], "graph"),
     **dict.fromkeys(["Target", "get_target"], "target"),
     "Model": "model",

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from tensmith import compiler, sources
+from tensmith.dispatch import Records, apply_history_best
+from tensmith.dispatch.log import File
 from tensmith.errors import InputError
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
-from tensmith.model import Model
+from tensmith.model import Model, Sizes
 from tensmith.runtime.executable import check_threads
 from tensmith.target import Target, get_target
 
 if TYPE_CHECKING:
+    from tensmith.autotune import Progress
     from tensmith.sources import Source
 
 PRECISIONS = ("fp32",)
@@ -26,21 +32,25 @@ def compile(
     target: str | Target = "host",
     threads: int | None = None,
     precision: str = "fp32",
+    records: Records | None = None,
     example_inputs: Any = None,
 ) -> Model:
     """Compiles a model to native code.
 
     Args:
-        model: The path, bytes or ModelProto of an ONNX model, a Graph, or the name of a model in the zoo.
+        model: The path, bytes or ModelProto of an ONNX model; a PyTorch module, exported program or .pt2 file; a
+            Graph; or the name of a model in the zoo.
         shapes: Shapes by input name. A dimension that is not given, or is None, stays open in the compiled model.
         target: The machine to generate code for.
         threads: How many threads one call uses. The default is as many as the process may run.
         precision: The precision of the arithmetic.
+        records: A tuning log, or several, whose configs outrank those of the active dispatch context.
         example_inputs: Inputs by position or by name, whose shapes are fixed unless `shapes` says otherwise.
     """
     machine = checked_target(target, threads, precision)
-    shapes = sources.wanted_shapes(model, shapes, example_inputs)
-    dispatch = copy_context()  # a model that is built only when it runs still gets the configs in force now
+    model, shapes = sources.with_shapes(model, shapes, example_inputs)
+    with nullcontext() if records is None else apply_history_best(records):
+        dispatch = copy_context()  # a model that is built only when it runs still gets the configs in force now
 
     def build(graph: Graph) -> Model:
         return Model(dispatch.copy().run(compiler.compile_graph, graph, machine), threads)
@@ -50,6 +60,39 @@ def compile(
     from tensmith.specialize import compile_onnx  # loads onnx, which is slow
 
     return compile_onnx(model, shapes, build, machine, threads)
+
+
+def tune(
+    model: Source,
+    budget: float = 120,
+    log: File | None = None,
+    *,
+    sizes: Sizes | Sequence[Sizes] | None = None,
+    progress: Callable[[Progress], object] | None = None,
+    shapes: Shapes | None = None,
+    target: str | Target = "host",
+    threads: int | None = None,
+    precision: str = "fp32",
+    records: Records | None = None,
+    example_inputs: Any = None,
+) -> Model:
+    """Measures candidate kernels, and compiles the model with the fastest. The other options are those of `compile`.
+
+    Args:
+        budget: Seconds for all of it.
+        log: A file to resume from and append to. Give it to `compile` as `records` to get the same model again.
+        sizes: Where to measure open dimensions: their sizes by name, or several such dicts.
+        progress: Called now and then with how far the tuning has come.
+    """
+    started = time.monotonic()
+    from tensmith.autotune import tune_graph  # compiling does without it
+
+    machine = checked_target(target, threads, precision)
+    graph = sources.load_graph(model, sources.wanted_shapes(model, shapes, example_inputs))
+    tuning = tune_graph(
+        graph, machine, budget=budget, log=log, records=records, sizes=sizes, progress=progress, started=started
+    )
+    return Model(tuning.artifact, machine.cores)
 
 
 def checked_target(target: str | Target, threads: int | None, precision: str) -> Target:

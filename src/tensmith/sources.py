@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,13 +16,38 @@ from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes, fix_shapes
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
     from tensmith.frontends.onnx import OnnxSource
 
-    Source = OnnxSource | Graph
+    Source = OnnxSource | Graph | Module | ExportedProgram
+
+
+def _is_module(model: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever has a module has loaded it
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+def _is_torch(model: object) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model).endswith(".pt2")
+    export = sys.modules.get("torch.export")
+    return _is_module(model) or (export is not None and isinstance(model, export.ExportedProgram))
+
+
+def _import_torch(model: Source, shapes: Shapes, example_inputs: Any = None) -> Graph:
+    if not find_spec("torch"):
+        raise ModelError("reading a .pt2 file takes PyTorch: pip install 'tensmith[torch]'")
+    from tensmith.frontends.torch import import_torch
+
+    return import_torch(model, example_inputs, shapes)
 
 
 def is_onnx(model: object) -> bool:
     """A file wins over the zoo's model of the same name."""
+    if _is_torch(model):
+        return False
     if isinstance(model, str):
         return os.path.isfile(model)  # noqa: PTH113 (Path raises for a name that is too long)
     onnx = sys.modules.get("onnx")  # slow to load, and whoever has a ModelProto has loaded it
@@ -31,35 +57,40 @@ def is_onnx(model: object) -> bool:
 def load_graph(model: Source, shapes: Shapes) -> Graph:
     if isinstance(model, Graph):
         return fix_shapes(model, shapes)
+    if _is_torch(model):
+        return fix_shapes(_import_torch(model, shapes), shapes)
     if is_onnx(model):
         from tensmith.frontends.onnx import import_onnx
 
         return import_onnx(model, shapes)
     if not isinstance(model, str):
         raise ModelError(
-            f"a model is an ONNX file or ModelProto, a Graph or a name from the zoo, not {type(model).__name__}"
+            "a model is an ONNX file or ModelProto, a PyTorch module or exported program, a Graph or a name from the "
+            f"zoo, not {type(model).__name__}"
         )
     if model not in zoo.NAMES:
         raise ModelError(f"{model!r} is neither a file nor a model in the zoo, which has {', '.join(zoo.NAMES)}")
     return zoo.get(model, shapes)
 
 
-def wanted_shapes(model: Source, shapes: Shapes | None, example_inputs: Any) -> Shapes:
-    """Those of the examples, and `shapes` over them."""
+def with_shapes(model: Source, shapes: Shapes | None, example_inputs: Any) -> tuple[Source, Shapes]:
+    """The shapes of the examples, and `shapes` over them. A PyTorch module is traced on the examples here."""
     shapes = {} if shapes is None else shapes
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes must be a dict from an input's name to its shape, not {shapes!r}")
     for name, shape in shapes.items():
         if not isinstance(shape, tuple | list):
             raise InputError(f"the shape for {name!r} must be a tuple of sizes, not {shape!r}")
+    if _is_module(model):
+        return _import_torch(model, shapes, example_inputs), shapes
     if example_inputs is None:
-        return shapes
+        return model, shapes
     if not isinstance(example_inputs, Mapping):
         examples, names = example_inputs if isinstance(example_inputs, Sequence) else [example_inputs], _names(model)
         if len(examples) != len(names):
             raise InputError(f"example_inputs has {len(examples)} entries, but the model's inputs are {names}")
         example_inputs = dict(zip(names, examples, strict=True))
-    return {**{name: tuple(np.shape(x)) for name, x in example_inputs.items()}, **shapes}
+    return model, {**{name: tuple(np.shape(x)) for name, x in example_inputs.items()}, **shapes}
 
 
 def _names(model: Source) -> list[str]:

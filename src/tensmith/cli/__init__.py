@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from typer import Typer
 
-from tensmith.cli import inspecting, running
+from tensmith.cli import inspecting, running, tuning
 from tensmith.errors import TensmithError
 from tensmith.reports import printable
 
@@ -17,6 +17,7 @@ app = Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(running.run)
+app.command("tune")(tuning.tune)
 app.command("bench")(running.bench)
 app.command("profile")(running.profile)
 app.command("inspect")(inspecting.inspect)

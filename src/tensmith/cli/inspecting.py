@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from tensmith.cli import options
-from tensmith.cli.output import report, specs_data, specs_table
+from tensmith.cli.output import applying, report, specs_data, specs_table
 from tensmith.errors import OpenInputError, UnsupportedError
 from tensmith.reports import table
 
@@ -25,6 +25,7 @@ def inspect(
     target: options.TargetName = "host",
     threads: options.Threads = None,
     precision: options.Precision = "fp32",
+    records: options.Records = None,
     as_json: options.Json = False,
 ) -> None:
     """Describe a model, or print a stage of its build.
@@ -39,7 +40,9 @@ def inspect(
         _describe(model, shapes, as_json)
         return
     graph = compiler.prepare(sources.load_graph(model, shapes))
-    text = compiler.show(graph, make_plan(graph, machine), show).expandtabs()
+    with applying(records, explain=show == "plan"):
+        plan = make_plan(graph, machine)
+    text = compiler.show(graph, plan, show).expandtabs()
     report(as_json, {"stage": show, "text": text}, text)
 
 

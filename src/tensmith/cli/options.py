@@ -20,7 +20,9 @@ Sizes = Annotated[
 TargetName = Annotated[str, Option("--target", metavar="NAME", help="The machine to generate code for.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads to run on.  [default: all available]")]
 Precision = Annotated[str, Option(metavar="NAME", help="The precision of the arithmetic.")]
-Records = Annotated[Path | None, Option(metavar="FILE", help="A tuning log whose best configs to use.")]
+Records = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A tuning log whose best configs to use. May be repeated.")
+]
 Seconds = Annotated[float, Option(metavar="SECONDS", help="How long to measure for.")]
 Inputs = Annotated[
     list[str] | None,

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensmith.reports import printable, table
@@ -16,6 +19,17 @@ if TYPE_CHECKING:
 def report(as_json: bool, data: Any, text: str) -> None:
     """`data` may hold dataclasses."""
     print(json.dumps(data, indent=2, default=asdict) if as_json else printable(text))
+
+
+@contextmanager
+def applying(records: list[Path] | None, explain: bool) -> Iterator[None]:
+    """Builds inside use the records. With `explain`, standard error then hears which were of no use, and why."""
+    from tensmith.dispatch import apply_history_best
+
+    with apply_history_best(records or ()) as history:
+        yield
+    for note in history.unused() if explain else ():
+        print(f"not used: {printable(note)}", file=sys.stderr)
 
 
 def specs_data(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:

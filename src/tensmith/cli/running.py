@@ -9,7 +9,7 @@ from typer import Option
 
 import tensmith as ts
 from tensmith.cli import options
-from tensmith.cli.output import report, specs_data, specs_table
+from tensmith.cli.output import applying, report, specs_data, specs_table
 
 Output = Annotated[
     Path | None, Option("--output", "-o", metavar="FILE", help="A .npz file to write, or .npy for a single output.")
@@ -24,13 +24,14 @@ def run(
     target: options.TargetName = "host",
     threads: options.Threads = None,
     precision: options.Precision = "fp32",
+    records: options.Records = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model on arrays from files."""
     from tensmith.cli import arrays
 
-    files = arrays.read_files(inputs or [])
-    compiled = ts.compile(model, options.parse_shapes(shape), target=target, threads=threads, precision=precision)
+    files, shapes = arrays.read_files(inputs or []), options.parse_shapes(shape)
+    compiled = ts.compile(model, shapes, target=target, threads=threads, precision=precision, records=records)
     if output:
         arrays.check_destination(output, len(compiled.outputs), [Path(model), *(file.path for file in files)])
     results = list(zip(compiled.outputs, compiled.run(arrays.feeds_from(files, compiled.inputs)), strict=True))
@@ -50,12 +51,14 @@ def _timing_command(method: str, summary: str) -> Callable[..., None]:
         target: options.TargetName = "host",
         threads: options.Threads = None,
         precision: options.Precision = "fp32",
+        records: options.Records = None,
         as_json: options.Json = False,
     ) -> None:
         from tensmith.cli import arrays
 
-        files, sizes = arrays.read_files(inputs or []), options.parse_sizes(size)
-        compiled = ts.compile(model, options.parse_shapes(shape), target=target, threads=threads, precision=precision)
+        files, shapes, sizes = arrays.read_files(inputs or []), options.parse_shapes(shape), options.parse_sizes(size)
+        with applying(records, explain=method == "profile"):
+            compiled = ts.compile(model, shapes, target=target, threads=threads, precision=precision)
         feeds = arrays.feeds_from(files, compiled.inputs) if files else None
         result = getattr(compiled, method)(feeds, sizes=sizes, seconds=seconds)
         report(as_json, result, str(result))

@@ -1,0 +1,101 @@
+"""The command that tunes a model."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+from typer import Option
+
+import tensmith as ts
+from tensmith.cli import options
+from tensmith.cli.output import report
+from tensmith.reports import milliseconds
+
+if TYPE_CHECKING:
+    from tensmith.autotune import Progress
+
+Budget = Annotated[float, Option(metavar="SECONDS", help="How long to tune for.")]
+Log = Annotated[
+    Path | None, Option(metavar="FILE", help="The log to resume from and append to.  [default: MODEL.tuning.jsonl]")
+]
+
+
+def tune(
+    model: options.ModelName,
+    budget: Budget = 120,
+    log: Log = None,
+    shape: options.Shapes = None,
+    size: options.Sizes = None,
+    target: options.TargetName = "host",
+    threads: options.Threads = None,
+    precision: options.Precision = "fp32",
+    records: options.Records = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest kernels for a model, and keep them in a log."""
+    log = log or Path(f"{Path(model).stem}.tuning.jsonl")
+    with _Bar() as bar:
+        ts.tune(
+            model,
+            budget,
+            log,
+            sizes=options.parse_sizes(size),
+            progress=bar.show,
+            shapes=options.parse_shapes(shape),
+            target=target,
+            threads=threads,
+            precision=precision,
+            records=records,
+        )
+    end = bar.states[-1]
+    assert end.untuned_seconds is not None and end.expected_seconds is not None
+    before, after = end.untuned_seconds * 1e3, end.expected_seconds * 1e3
+    speedup = before / after if after else 1.0
+    data = {"before_ms": before, "after_ms": after, "speedup": speedup, "trials": end.trials, "log": str(log)}
+    lines = [
+        f"before {milliseconds(before)} ms",
+        f"after  {milliseconds(after)} ms ({speedup:.2f}x, {end.trials} trials in {end.seconds:.0f} s)",
+        f"To use the result, pass --records {shlex.quote(str(log))}",
+    ]
+    report(as_json, data, "\n".join(lines))
+
+
+class _Bar:
+    """On standard error. It is drawn only between measurements, where it cannot disturb them."""
+
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        columns = "{task.description:9}", progress.BarColumn(), "{task.fields[status]}"
+        self._bar = progress.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False)
+        self._task = self._bar.add_task("", status="")
+        self.states: list[Progress] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def show(self, state: Progress) -> None:
+        status = f"{state.seconds:.0f}/{state.budget:g} s, {state.trials} trials"
+        if state.untuned_seconds and state.expected_seconds:
+            status += (
+                f", {milliseconds(state.untuned_seconds * 1e3)} -> {milliseconds(state.expected_seconds * 1e3)} ms"
+            )
+        total = state.seconds if state.stage == "done" else state.budget
+        self._bar.update(self._task, description=state.stage, completed=state.seconds, total=total, status=status)
+        if self._bar.console.is_interactive:
+            self._bar.start()
+            self._bar.refresh()
+        elif not self.states or _milestone(state) != _milestone(self.states[-1]):
+            self._bar.console.print(self._bar)
+        self.states.append(state)
+
+
+def _milestone(state: Progress) -> tuple[str, int]:
+    """A file or pipe gets a line for each stage and each tenth of the budget."""
+    return state.stage, int(10 * state.seconds / state.budget) if state.budget else 0

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from numbers import Integral, Real
 from typing import TypeVar
@@ -14,10 +15,10 @@ import numpy as np
 
 from tensmith import compiler, ops
 from tensmith.dispatch.context import FallbackContext
-from tensmith.errors import InputError
+from tensmith.errors import InputError, RunError
 from tensmith.graph import GraphBuilder
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.executable import Executable
+from tensmith.runtime.executable import Executable, Feeds
 from tensmith.runtime.memory import allocate_weights
 from tensmith.target import Target
 
@@ -52,6 +53,7 @@ class Timing:
     timeout: float = 10.0  # seconds for one repeat
     f_preproc: str | None = None  # a registered function to call before each repeat
     enable_cpu_cache_flush: bool = False
+    _preproc: Callable[[], object] | None = field(default=None, init=False, repr=False)  # it travels to workers
 
     def __post_init__(self) -> None:
         check_count("number", self.number)
@@ -61,13 +63,13 @@ class Timing:
         if self.f_preproc and self.f_preproc not in _functions:
             known = ", ".join(_functions) or "none so far"
             raise InputError(f"f_preproc {self.f_preproc!r} was not passed to register_func; these were: {known}")
-        object.__setattr__(self, "_preproc", _functions.get(self.f_preproc or ""))  # so that it travels to a worker
+        object.__setattr__(self, "_preproc", _functions.get(self.f_preproc or ""))
 
     def prepare_repeat(self) -> None:
         if self.cooldown_interval:
             time.sleep(self.cooldown_interval)
-        if preproc := vars(self)["_preproc"]:
-            preproc()
+        if self._preproc:
+            self._preproc()
 
 
 class Stopwatch:
@@ -105,3 +107,44 @@ class Sweep:
 
     def __call__(self, size: int) -> None:
         self._executable.time({"rows": self._rows[: size // _ROW]})
+
+
+@dataclass(frozen=True)
+class Timings:
+    results: tuple[float, ...]  # seconds a run, for each repeat
+    number: int  # of runs in the last repeat
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.results)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.results)
+
+
+def time_runs(executable: Executable, feeds: Feeds, timing: Timing, repeat: int) -> Timings:
+    """Times whole runs in this process, after one that warms up."""
+    flushing, first = timing.enable_cpu_cache_flush, [feeds[spec.name] for spec in executable.artifact.inputs[:1]]
+    sweep = Sweep(sweep_artifact(executable.artifact.target), executable.threads) if flushing else None
+
+    def run(number: int) -> float:
+        if not sweep:
+            return executable.time(feeds, number)[0]
+        times = []
+        for _ in range(number):
+            sweep(sweep.longest)
+            for array in first:
+                np.count_nonzero(array)  # brings it back
+            times += executable.time(feeds)
+        return statistics.fmean(times)
+
+    executable.time(feeds)
+    watch, results = Stopwatch(run, timing), []
+    for _ in range(repeat):
+        timing.prepare_repeat()
+        start = time.monotonic()
+        results.append(watch.repeat())
+        if time.monotonic() - start > timing.timeout:
+            raise RunError(f"one repeat took more than the timeout of {timing.timeout} s; raise it, or lower number")
+    return Timings(tuple(results), watch.number)

@@ -1,5 +1,32 @@
-"""Finds the fastest configs for a model by measuring them."""
+"""Finds the fastest configs for a model by measuring them. `tune_graph` does it all; the rest are its parts."""
 
-from tensmith.autotune.tuning import Progress, Tuning, tune_graph
+from tensmith.autotune import callback, record
+from tensmith.autotune.extract import extract_from_autotvm, extract_from_program
+from tensmith.autotune.measure import LocalBuilder, LocalRunner, measure_option
+from tensmith.autotune.results import Progress, Tuning
+from tensmith.autotune.task import Task
+from tensmith.autotune.tuners.base import GridSearchTuner, RandomTuner, Tuner
+from tensmith.autotune.tuners.bayesian import BayesianTuner
+from tensmith.autotune.tuners.boosted import XGBTuner
+from tensmith.autotune.tuners.genetic import GATuner
+from tensmith.autotune.tuning import tune_graph
+from tensmith.dispatch import (
+    ApplyConfig,
+    ApplyGraphBest,
+    ApplyHistoryBest,
+    Choice,
+    DispatchContext,
+    FallbackContext,
+    Query,
+    apply_graph_best,
+    apply_history_best,
+    clear_fallback_cache,
+)
+from tensmith.timing import register_func
 
-__all__ = ["Progress", "Tuning", "tune_graph"]
+__all__ = [
+    "ApplyConfig", "ApplyGraphBest", "ApplyHistoryBest", "BayesianTuner", "Choice", "DispatchContext",
+    "FallbackContext", "GATuner", "GridSearchTuner", "LocalBuilder", "LocalRunner", "Progress", "Query", "RandomTuner",
+    "Task", "Tuner", "Tuning", "XGBTuner", "apply_graph_best", "apply_history_best", "callback", "clear_fallback_cache",
+    "extract_from_autotvm", "extract_from_program", "measure_option", "record", "register_func", "tune_graph",
+]  # fmt: skip

@@ -3,80 +3,123 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tensmith import compiler
+from tensmith.autotune.builds import Build, Choices, alternate
 from tensmith.autotune.race import difference
 from tensmith.autotune.task import Task
 from tensmith.dispatch.context import Place, logger
-from tensmith.dispatch.history import ApplyChoices
 from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array
-from tensmith.graph import Graph
-from tensmith.plan import Step, make_plan
-from tensmith.runtime.executable import Executable, Feeds
-from tensmith.target import Target
+from tensmith.runtime.executable import Feeds
 
-Choices = Mapping[Place, Choice]
+MOST_LINEUPS = 3
 
-FEWEST_ROUNDS = 7
-_TURN = 0.01  # seconds that one build runs before the next has its turn
-_LEAST_TASK_GAIN = 0.01
+_FEWEST_ROUNDS = 7
+_COMPARISON_SHARE = 0.04  # of the budget
+_LONGEST_COMPARISON = 15.0
+_LINEUPS_SHARE = 0.1
+_LEAST_GAIN = 0.01
 _TOLERANCE = 1e-3  # of the largest output: rounding errors add up over the layers
 
 
-class Build:
-    """The whole model with some choices, and the defaults elsewhere."""
+class Finals:
+    """A lineup is a choice for each of many tasks, so that one build tries them all: each kernel has its own clock.
 
-    def __init__(self, graph: Graph, target: Target, choices: Choices) -> None:
-        self.choices = choices
-        with ApplyChoices(choices):
-            self.plan = make_plan(graph, target)
-        self.executable = Executable(compiler.build(graph, self.plan), target.cores)
+    The best of each task make one more build, which has to beat the untuned model in a fresh comparison.
+    """
 
-    def turn(self, feeds: Feeds) -> Array:
-        """Seconds in each kernel, once a run or two have brought this build's weights back into the caches."""
-        once = self.executable.time(feeds)[0]
-        runs = min(int(_TURN / max(once, 1e-9)) + 1, 200)
-        times: Array = np.median(self.executable.kernel_times(feeds, 1, runs)[runs // 3 :], axis=0)
-        return times
+    def __init__(self, untuned: Build, tasks: Sequence[Task], feeds: Sequence[Feeds], budget: float) -> None:
+        self.untuned, self._tasks, self._feeds, self._budget = untuned, tasks, feeds, budget
+        self._builds = {frozenset[tuple[Place, Choice]](): untuned}
+        self._build_seconds, begun = untuned.seconds, time.monotonic()
+        self.times = alternate([untuned], feeds, min(0.2, budget / 100), 3)  # of the last comparison
+        self._turn_seconds = (time.monotonic() - begun) / len(self.times[untuned])
 
-    def shares(self, tasks: Sequence[Task]) -> Array:
-        """The part of each kernel's time that belongs to each task. Groups that run chained share theirs evenly."""
-        clocks = [number for number, kernel in enumerate(self.executable.artifact.kernels) if kernel.config]
-        steps = zip(clocks, _anchors(self.plan.steps, ()), strict=True)
-        parts = {anchor: (clock, 1 / len(anchors)) for clock, anchors in steps for anchor in anchors}
-        shares = np.zeros((len(self.executable.artifact.kernels), len(tasks)))
-        for column, task in enumerate(tasks):
-            for site in task.sites:
-                for anchors in _anchors(site.steps(site.spaces()[0][0]), site.query.node[:-1]):
-                    for clock, part in map(parts.__getitem__, anchors):
-                        shares[clock, column] += part
-        return shares
+    def _comparison(self, builds: int) -> float:
+        usual = min(self._budget * _COMPARISON_SHARE, _LONGEST_COMPARISON)
+        return max(usual, _FEWEST_ROUNDS * builds * self._turn_seconds)
 
+    def shortest(self, defended: bool) -> float:
+        """The seconds that it takes to put one lineup straight to the last comparison."""
+        return (1 + defended) * self._build_seconds + self._comparison(2 + defended)
 
-def _anchors(steps: Sequence[Step], path: tuple[int, ...]) -> Iterator[list[tuple[int, ...]]]:
-    """For each step that has a kernel, in the order of the clocks."""
-    for step in steps:
-        last = step.groups[-1]
-        if last.choice:
-            yield [(*path, group.anchor) for group in step.groups]
-        for number, inner in enumerate(last.subplans):
-            yield from _anchors(inner, (*path, last.anchor, number))
+    def usual(self, defended: bool) -> float:
+        lineups = int(np.clip(self._budget * _LINEUPS_SHARE // self._build_seconds, 1, MOST_LINEUPS))
+        return lineups * self._build_seconds + self._comparison(1 + lineups + defended) + self.shortest(defended)
 
+    def decide(
+        self, lineups: Iterable[Choices], earlier: Choices, deadline: float, tick: Callable[[], object]
+    ) -> tuple[Build, float]:
+        """The fastest build, and its time over the untuned one's. `earlier` won last time, and has to be beaten."""
+        defenders = [self._build(earlier)] if earlier else []
+        rivals = list(defenders)
 
-def alternate(
-    builds: Sequence[Build], feeds: Sequence[Feeds], deadline: float, fewest: int = FEWEST_ROUNDS
-) -> list[Array]:
-    """For each build, seconds by round, size and kernel."""
-    times: list[list[list[Array]]] = [[] for _ in builds]
-    while len(times[0]) < fewest or time.monotonic() < deadline:
-        first = len(times[0]) % len(builds)
-        for number in [*range(first, len(builds)), *range(first)]:
-            times[number].append([builds[number].turn(x) for x in feeds])
-    return [np.array(own) for own in times]
+        def spare(builds: int) -> float:
+            last = self._build_seconds + self._comparison(2 + len(defenders))
+            return deadline - time.monotonic() - last - self._comparison(1 + builds)
+
+        for number, lineup in enumerate(lineups):
+            if number and spare(len(rivals) + 1) < self._build_seconds:
+                break
+            tick()
+            rivals = list(dict.fromkeys([*rivals, self._build(lineup)]))
+        if rivals and spare(len(rivals)) > -self._budget * _COMPARISON_SHARE:
+            tick()
+            self._compare(rivals, self._comparison(1 + len(rivals)) + spare(len(rivals)) / 2)
+            tick()
+            rivals = [self._build(self._best_of_each(rivals)), *defenders]
+        rivals = [build for build in dict.fromkeys(rivals) if build is not self.untuned and self._agrees(build)]
+        if rivals:
+            tick()
+            self._compare(rivals, deadline - time.monotonic())
+        return self._winner(rivals)
+
+    def _build(self, choices: Choices) -> Build:
+        if (key := frozenset(choices.items())) not in self._builds:
+            self._builds[key] = Build(self.untuned.graph, self.untuned.plan.target, choices)
+            self._build_seconds = self._builds[key].seconds
+        return self._builds[key]
+
+    def _compare(self, rivals: Sequence[Build], seconds: float) -> None:
+        """Much longer than usual tells no more, as when a small model's search ends early."""
+        seconds = min(seconds, 4 * self._comparison(1 + len(rivals)))
+        self.times = alternate([self.untuned, *rivals], self._feeds, seconds, _FEWEST_ROUNDS)
+
+    def _best_of_each(self, rivals: Sequence[Build]) -> Choices:
+        """For each task, the choices of the build in which its kernels were fastest, if they were clearly so."""
+        untuned, *others = (build.by_task(self.times[build], self._tasks) for build in (self.untuned, *rivals))
+        bounds = [np.add(*_ratio(times, untuned)).mean(axis=0) for times in others]
+        choices: dict[Place, Choice] = {}
+        for column, task in enumerate(self._tasks):
+            least, offer = 1 - _LEAST_GAIN, {}
+            for build, bound in zip(rivals, bounds, strict=True):
+                own = {place: build.choices[place] for place in task.places if place in build.choices}
+                if own and bound[column] < least:
+                    least, offer = bound[column], own
+            choices |= offer
+        return choices
+
+    def _winner(self, rivals: Sequence[Build]) -> tuple[Build, float]:
+        """It must be clearly faster than the untuned build, and slower at no size."""
+        best, least = self.untuned, 1.0
+        for build in rivals:
+            ratio, error = _ratio(self.times[build].sum(axis=2), self.times[self.untuned].sum(axis=2))
+            if (ratio + error).mean() < 1 and ratio.max() < 1 + _LEAST_GAIN and ratio.mean() < least:
+                best, least = build, float(ratio.mean())
+        return best, least
+
+    def _agrees(self, build: Build) -> bool:
+        """Only floats that the untuned build repeats can be compared: an index may follow from a near tie."""
+        first, again, outputs = (x.executable.run(self._feeds[0]) for x in (self.untuned, self.untuned, build))
+        for spec, expected, repeated, got in zip(build.artifact.outputs, first, again, outputs, strict=True):
+            fair = spec.dtype.is_float and got.shape == expected.shape and expected.tobytes() == repeated.tobytes()
+            if fair and (problem := difference(got, expected, _TOLERANCE)):
+                logger.warning("tuned configs are dropped, since they change the output %r: %s", spec.name, problem)
+                return False
+        return True
 
 
 def _ratio(times: Array, untuned: Array) -> tuple[Array, Array]:
@@ -84,44 +127,3 @@ def _ratio(times: Array, untuned: Array) -> tuple[Array, Array]:
     ratios = (times + 1e-12) / (untuned + 1e-12)
     median = np.median(ratios, axis=0)
     return median, 1.86 * np.median(np.abs(ratios - median), axis=0) / np.sqrt(len(ratios))
-
-
-def best_of_each(tasks: Sequence[Task], untuned: Build, rivals: Sequence[Build], times: Sequence[Array]) -> Choices:
-    """For each task, the choices of the build in which its kernels were fastest, if that is clearly not the default."""
-    base = times[0] @ untuned.shares(tasks)
-    bounds = []
-    for build, own in zip(rivals, times[1:], strict=True):
-        ratio, error = _ratio(own @ build.shares(tasks), base)
-        bounds.append((ratio + error).mean(axis=0))
-    choices: dict[Place, Choice] = {}
-    for column, task in enumerate(tasks):
-        places = [site.query.place for site in task.sites]
-        offers = [
-            (bound[column], {x: b.choices[x] for x in places if x in b.choices})
-            for b, bound in zip(rivals, bounds, strict=True)
-        ]
-        bound, offer = min((offer for offer in offers if offer[1]), key=lambda offer: offer[0], default=(1, {}))
-        if bound < 1 - _LEAST_TASK_GAIN:
-            choices |= offer
-    return choices
-
-
-def winner(untuned: Build, rivals: Sequence[Build], times: Sequence[Array]) -> tuple[Build, float]:
-    """The fastest build and its time over the untuned one's. It must be clearly faster, and slower at no size."""
-    best, least = untuned, 1.0
-    for build, own in zip(rivals, times[1:], strict=True):
-        ratio, error = _ratio(own.sum(axis=2), times[0].sum(axis=2))
-        if (ratio + error).mean() < 1 and ratio.max() < 1 + _LEAST_TASK_GAIN and ratio.mean() < least:
-            best, least = build, float(ratio.mean())
-    return best, least
-
-
-def agrees(build: Build, untuned: Build, feeds: Feeds) -> bool:
-    """Only floats that the untuned build repeats can be compared: an index may follow from a near tie."""
-    first, second, got = (x.executable.run(feeds) for x in (untuned, untuned, build))
-    for spec, expected, again, output in zip(untuned.executable.artifact.outputs, first, second, got, strict=True):
-        comparable = spec.dtype.is_float and output.shape == expected.shape and expected.tobytes() == again.tobytes()
-        if comparable and (problem := difference(output, expected, _TOLERANCE)):
-            logger.warning("tuned configs are dropped, since they change the output %r: %s", spec.name, problem)
-            return False
-    return True

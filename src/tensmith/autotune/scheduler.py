@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.autotune.measure import Measurer
-from tensmith.autotune.task import Task
 from tensmith.autotune.tuners.base import Tuner
 from tensmith.dispatch.records import Trial
 
@@ -36,15 +35,15 @@ class _Account:
 
 
 class Scheduler:
-    """`untuned` is each task's part of the model's time."""
-
-    def __init__(self, tuners: Mapping[Task, Tuner], untuned: Mapping[Task, float]) -> None:
-        self._accounts = [_Account(tuner, untuned[task]) for task, tuner in tuners.items()]
+    def __init__(self, tuners: Sequence[Tuner], parts: Sequence[float], untuned: float) -> None:
+        """A run of the untuned model takes `untuned` seconds, of which each tuner's task takes its part."""
+        self._accounts = [_Account(tuner, part) for tuner, part in zip(tuners, parts, strict=True)]
+        self.untuned = untuned
 
     @property
-    def saved(self) -> float:
-        """The seconds of a run that the best trials would save."""
-        return sum(account.untuned - account.seconds() for account in self._accounts)
+    def expected(self) -> float:
+        """The seconds of a run with the best trials so far."""
+        return self.untuned - sum(account.untuned - account.seconds() for account in self._accounts)
 
     def run(self, measurer: Measurer, deadline: float) -> Iterator[list[Trial]]:
         """Batches of trials, until `time.monotonic()` nears the deadline or all spaces are used up."""

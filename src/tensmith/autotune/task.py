@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensmith.autotune.cut import Cut
-from tensmith.dispatch.context import FallbackContext
+from tensmith.dispatch.context import FallbackContext, Place
 from tensmith.dispatch.records import Machine, Setting
 from tensmith.dispatch.space import ConfigSpace
 from tensmith.dispatch.workload import Choice, Workload
@@ -42,6 +42,16 @@ class Task:
     @property
     def count(self) -> int:
         return len(self.sites)
+
+    @property
+    def places(self) -> list[Place]:
+        return [site.query.place for site in self.sites]
+
+    @cached_property
+    def anchors(self) -> list[tuple[int, ...]]:
+        """Of the groups that it runs, wherever it runs."""
+        steps = ((site.query.node[:-1], step) for site in self.sites for step in site.steps(self.default))
+        return [(*path, group.anchor) for path, step in steps for group in step.groups]
 
     @cached_property
     def config_space(self) -> ConfigSpace:

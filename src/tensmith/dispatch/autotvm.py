@@ -1,4 +1,4 @@
-"""Records from AutoTVM's logs, versions 0.1 and 0.2. They describe other kernels, so only their workloads are of use."""
+"""Records from AutoTVM's logs, versions 0.1 and 0.2. They describe other kernels: only their workloads are of use."""
 
 from __future__ import annotations
 

@@ -52,6 +52,11 @@ class DispatchContext:
         """Proposals, best first. The build takes the first that is valid."""
         raise NotImplementedError
 
+    @property
+    def minds_misses(self) -> bool:
+        """Whether workloads that fall through to their defaults deserve a warning while it is active."""
+        return False
+
     def refused(self, query: Query, choice: Choice, reason: str) -> None:
         """Called with each of its proposals that is not valid."""
         logger.warning("passed over %s for %s: %s", choice, query.workload, reason)
@@ -88,12 +93,17 @@ class FallbackContext(DispatchContext):
     def __init__(self, silent: bool = False) -> None:
         self.silent = silent
         self._updates: dict[Workload, Choice] = {}
-        self._reported: dict[Workload, bool] = {}
+        self._missed: dict[Workload, None] = {}
+        self._reported: set[Workload] = set()
+
+    @property
+    def minds_misses(self) -> bool:
+        return True
 
     def query(self, query: Query) -> Iterator[Choice]:
         if query.workload in self._updates:
             yield self._updates[query.workload]
-        self._reported.setdefault(query.workload, False)
+        self._missed[query.workload] = None
         yield DEFAULT
 
     def update(self, workload: Workload, choice: Choice) -> None:
@@ -102,15 +112,15 @@ class FallbackContext(DispatchContext):
     def clear_cache(self, workload: Workload) -> None:
         """Forgets any update for the workload, and that it was reported."""
         self._updates.pop(workload, None)
-        self._reported.pop(workload, None)
+        self._reported.discard(workload)
 
     def report(self) -> None:
-        """An untuned build is nothing to warn of, unless the user has entered a context."""
-        new = [workload for workload, reported in self._reported.copy().items() if not reported]
-        self._reported.update(dict.fromkeys(new, True))
-        if new and not self.silent:
-            level = logging.WARNING if _stack.get() else logging.INFO
-            logger.log(level, "workloads that use default configs: %s", summary(new))
+        """A plain untuned build is nothing to warn of."""
+        missed, self._missed = self._missed, {}
+        new = [workload for workload in missed.copy() if workload not in self._reported]
+        if new and not self.silent and any(context.minds_misses for context in _stack.get()):
+            self._reported.update(new)
+            logger.warning("no record applies to these workloads, so they use their defaults: %s", summary(new))
 
 
 _outermost = FallbackContext()

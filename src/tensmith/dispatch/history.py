@@ -60,6 +60,10 @@ class ApplyHistoryBest(_ApplyRecords):
         self._asked: dict[Workload, Query] = {}
         super().__init__(records)
 
+    @property
+    def minds_misses(self) -> bool:
+        return bool(self._trials or self._verdicts)
+
     def update(self, workload: Workload, choice: Choice) -> None:
         """Sets a choice that outranks all records."""
         self._updates[workload] = replace(choice, source="update")

@@ -11,7 +11,7 @@ from tensmith.dispatch.workload import Choice, Knob
 
 Knobs = Mapping[str, Sequence[Knob]]
 
-_LARGEST_SHUFFLE = 1 << 20
+_LARGEST_SHUFFLE = 1 << 17
 
 
 class ConfigSpace:
@@ -48,8 +48,9 @@ class ConfigSpace:
         return "\n  ".join([f"{len(self)} configs of {', '.join(self.knobs)}", *lines])
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Choice]:
-        """Without repeats. A space too large to be measured in full is only sampled."""
-        return (self[int(index)] for index in rng.choice(len(self), min(len(self), _LARGEST_SHUFFLE), replace=False))
+        """Without repeats. A space too large ever to be measured in full is only sampled."""
+        for index in rng.choice(len(self), min(len(self), _LARGEST_SHUFFLE), replace=False):
+            yield self[int(index)]
 
     def neighbours(self, choice: Choice) -> Iterator[Choice]:
         """Those that differ in one knob."""

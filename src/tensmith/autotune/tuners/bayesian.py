@@ -14,8 +14,8 @@ from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array
 
 # Beliefs about the logarithm of a config's time over the default's.
-_MEAN = 0.1
-_SPREAD = 0.15
+_MEAN = 0.3
+_SPREAD = 0.2
 _NOISE = 0.02
 _SHARED = 0.75  # the part of the spread that tasks of the same shapes have in common
 _UNMOVED = 0.6  # the correlation that is left when one knob takes a quite different value

@@ -7,7 +7,7 @@ import math
 from tensmith.dispatch.records import Setting, Trial
 from tensmith.dispatch.space import magnitude
 
-_WORST = 0.4  # how much slower a bad config is teaches nothing, and would drown the small differences that matter
+_WORST = 0.5  # how much slower a bad config is teaches nothing, and would drown the small differences that matter
 
 
 def log_time(trial: Trial) -> float:

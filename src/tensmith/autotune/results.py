@@ -1,0 +1,54 @@
+"""What tuning a model reports, as it goes and at the end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith.autotune.task import Task
+from tensmith.dispatch.records import Trial, Verdict
+from tensmith.dispatch.workload import Choice
+from tensmith.plan import Plan
+from tensmith.runtime.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str  # "building", "searching", "verifying" or "done"
+    seconds: float
+    budget: float
+    trials: int
+    untuned_seconds: float | None = None
+    expected_seconds: float | None = None  # if the best trials so far hold in the model
+
+
+@dataclass(frozen=True)
+class Gain:
+    """One task's seconds in a run of the model."""
+
+    task: Task
+    trials: int
+    choice: Choice
+    untuned_seconds: float
+    tuned_seconds: float
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    plan: Plan
+    artifact: Artifact
+    verdict: Verdict
+    trials: tuple[Trial, ...]  # those of this run
+    gains: tuple[Gain, ...]
+    history: tuple[Progress, ...]
+
+    @property
+    def untuned_seconds(self) -> float:
+        return self.verdict.untuned_seconds
+
+    @property
+    def tuned_seconds(self) -> float:
+        return self.verdict.tuned_seconds
+
+    def __repr__(self) -> str:
+        times = f"{self.untuned_seconds * 1e3:.3g} ms to {self.tuned_seconds * 1e3:.3g} ms"
+        return f"<Tuning from {times} in {len(self.trials)} trials>"

@@ -47,10 +47,11 @@ def _like_inputs(draft: Draft, layouts: Mapping[Value, Layout]) -> Layout:
             if all(axis in sym.free(offset) or axis.last == 0 for axis in formula.axes):
                 order = axes_by_spacing(offset, formula.axes)
                 votes[order] = votes.get(order, 0) + math.prod(map(likely_extent, formula.uses[read]))
+    if not votes:  # as when resizing looks its indices up
+        inputs = (x for node in draft.nodes for x in node.inputs if x in layouts and x.rank == value.rank)
+        return next((Layout(layouts[x].order) for x in inputs), Layout.row_major(value.rank))
     # On a tie the rearranged order wins, since some kernel asked for it.
-    plain = Layout.row_major(value.rank)
-    best = max(votes, key=lambda order: (votes[order], not Layout(order).is_row_major(value.shape)), default=None)
-    return plain if best is None else Layout(best)
+    return Layout(max(votes, key=lambda order: (votes[order], not Layout(order).is_row_major(value.shape))))
 
 
 def _feeds_heavy(graph: Graph, value: Value, depth: int = 3) -> bool:

@@ -15,6 +15,8 @@ from second_suite import DECODERS, SECOND_SUITE, WHISPER, Decoder, phonemes, seq
 import tensmith
 
 TOLERANCE = 1e-4  # of each output's largest value
+# Piper's vocoder magnifies float32 rounding: ONNX Runtime differs from itself by over 1e-4 with its optimiser off.
+LOOSER = {"piper": 1e-3}
 PROMPT, NEW_TOKENS = "The three largest cities in France are", 24
 BENCHMARKS = {name: benchmark for name, benchmark in (SUITE | SECOND_SUITE).items() if not name.endswith("_step")}
 OTHER_SIZES = {
@@ -26,6 +28,10 @@ OTHER_SIZES = {
     "unet": [image(2, 48, 80)],
     **{name: [decoder.feeds(1, 32), decoder.feeds(3, 7, batch=2)] for name, decoder in DECODERS.items()},
 }
+
+
+def tolerance(name: str) -> float:
+    return LOOSER.get(name, TOLERANCE)
 
 
 def oracle(benchmark: Benchmark) -> onnxruntime.InferenceSession:
@@ -70,7 +76,8 @@ def check(name: str) -> Iterator[tuple[bool, str]]:
     yield True, f"compiled in {time.perf_counter() - start:.1f} s"
     for feeds in [benchmark.feeds(), *OTHER_SIZES.get(name, [])]:
         error = largest_error(model.run(feeds), session.run(None, feeds))
-        yield error <= TOLERANCE, f"{'x'.join(map(str, next(iter(feeds.values())).shape))}: error {error:.1e}"
+        shape = "x".join(map(str, next(iter(feeds.values())).shape))
+        yield error <= tolerance(name), f"{shape}: error {error:.1e} of {tolerance(name):.0e} allowed"
     if decoder := DECODERS.get(name):
         feeds = first_feeds(decoder)
         ours, theirs = (list(greedy(run, decoder, feeds)) for run in (model.run, lambda x: session.run(None, x)))

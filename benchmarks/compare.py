@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from check import TOLERANCE, largest_error
+from check import largest_error, tolerance
 from models import SUITE, Benchmark, Feeds
 from peers import Run, with_onnxruntime, with_openvino
 from rich import box
@@ -54,7 +54,7 @@ class Result:
             *(f"{self.ms[name]:.2f}" if name in self.ms else "-" for name in OURS + PEERS),
             *(" / ".join(f"{peer / ms:.2f}" for ms in ours) for peer in (self.ms["onnxruntime"], faster_peer)),
             " / ".join(f"{self.gflop / ms * 1e3 / self.peak_gflops:.0%}" for ms in ours),
-            f"{self.error:.0e}" + ("" if self.error <= TOLERANCE else " WRONG"), f"{self.compile_seconds:.1f}",
+            f"{self.error:.0e}" + ("" if self.error <= tolerance(self.model) else " WRONG"), f"{self.compile_seconds:.1f}",
         ]  # fmt: skip
 
     @property
@@ -148,7 +148,7 @@ def main() -> int:
         print(json.dumps([asdict(result) for result in results], indent=2))
     else:
         Console(width=200).print(table(results))
-    return 0 if all(result.error <= TOLERANCE for result in results) else 1
+    return 0 if all(result.error <= tolerance(result.model) for result in results) else 1
 
 
 if __name__ == "__main__":

@@ -9,6 +9,11 @@ from models import Benchmark, Feeds, export, from_hub, image
 
 WHISPER = "openai/whisper-tiny"
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+# "The quick brown fox jumps over the lazy dog." in that voice's phonemes.
+SENTENCE = [
+    41, 59, 3, 23, 35, 120, 74, 23, 3, 15, 88, 120, 14, 100, 26, 3, 19, 120, 51, 122, 23, 31, 3, 17, 108, 120, 102,
+    25, 28, 31, 3, 121, 27, 100, 34, 60, 3, 41, 59, 3, 24, 120, 18, 74, 38, 21, 3, 17, 120, 51, 122, 66, 10,
+]  # fmt: skip
 AUDIO_FRAMES = 1500  # what Whisper's encoder makes of its 30 seconds
 
 
@@ -122,11 +127,11 @@ def write_detr(path: Path) -> None:
     export_function(lambda tensors: model(tensors["x"])[:2], model, image(), ["logits", "boxes"], axes, path)
 
 
-def phonemes(length: int = 64) -> Feeds:
+def phonemes(count: int = len(SENTENCE)) -> Feeds:
     """The scales are those of the noise, the duration and the duration's noise."""
-    ids = np.random.default_rng(0).integers(14, 60, (1, length))
-    ids[:, 1::2] = 0  # Piper puts a blank after each phoneme
-    return {"input": ids, "input_lengths": np.array([length]), "scales": np.array([0, 1, 0], np.float32)}
+    start, blank, end = 1, 0, 2
+    ids = np.array([[*(i for phoneme in (start, *SENTENCE[:count]) for i in (phoneme, blank)), end]])
+    return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0, 1, 0], np.float32)}
 
 
 def sequence(batch: int = 1, length: int = 128) -> Feeds:

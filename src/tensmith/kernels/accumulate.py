@@ -13,6 +13,8 @@ from tensmith.loops.vectors import lane_mask
 from tensmith.ops.cumulative import Accumulate
 from tensmith.sym import Dim
 
+_VECTORS = 4  # side by side, where lines are many: each step jumps a whole row, which the prefetcher does not follow
+
 
 class AccumulateKernel(Rowwise[Accumulate]):
     name, runs = "accumulate", Accumulate
@@ -21,6 +23,7 @@ class AccumulateKernel(Rowwise[Accumulate]):
         (x,), (output,), op = operands.inputs, operands.outputs, self.op
         outer, length, inner = x.shape
         lanes = 1 if inner == 1 else self.target.lanes(x.dtype)
+        lanes *= _VECTORS if self.problem.likely(inner) >= 4 * _VECTORS * lanes else 1
         grid = (outer, sym.ceil_div(inner, lanes))
 
         def scan(number: Dim, scratch: Scratch) -> None:

@@ -16,7 +16,7 @@ from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, maximum, minimum, mul, sub, where
 from tensmith.ops.control import read_sizes
 from tensmith.ops.elementwise import as_value, cast, elementwise, scalar_of
-from tensmith.ops.interpolation import RADIUS, USUAL_CUBIC, Filter, Tap, blend, blending_type, clamped, filter_weight
+from tensmith.ops.interpolation import RADIUS, USUAL_CUBIC, Filter, blending_type, clamped, filter_weight
 from tensmith.ops.reductions import reduce
 from tensmith.ops.requirements import can_be_sampled
 from tensmith.ops.views import iota, normal_axis, replaced, reshape, unsqueeze
@@ -29,6 +29,7 @@ Alignment = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "ceil_if_shrinking"]
 _FLOORS = ("floor", "ceil_if_shrinking")  # when enlarging
 _MOST_UNROLLED_TAPS = 4
+_GUESSED_SIZE = 512
 _EXACT_DENOMINATOR = 1 << 10  # a scale with a larger one is the float nearest to some other fraction
 
 
@@ -80,33 +81,45 @@ class Stretch(Op):
 
 
 @dataclass(frozen=True)
-class Resample(Op):
-    """Takes x, a table of valid indices for each axis, and then as many of weights or none. Tables are [size, taps]."""
+class Pick(Op):
+    """Takes x, and for each axis a vector of valid indices."""
 
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType, *tables: TensorType) -> TensorType:
-        sizes = {axis: table.shape[0] for axis, table in zip(self.axes, tables, strict=False)}
+        sizes = {axis: table.shape[0] for axis, table in zip(self.axes, tables, strict=True)}
         return TensorType(x.dtype, tuple(sizes.get(axis, n) for axis, n in enumerate(x.shape)))
 
     def requires(self, x: TensorType, *tables: TensorType) -> Iterator[Requirement]:
         return can_be_sampled(tuple(x.shape[axis] for axis in self.axes), self.infer(x, *tables).size)
 
     def element(self, index: Shape, x: Tensor, *tables: Tensor) -> Expr:
-        indices, weights = tables[: len(self.axes)], tables[len(self.axes) :]
+        for axis, table in zip(self.axes, tables, strict=True):
+            index = replaced(index, axis, lookup(table[index[axis]], x.shape[axis]))
+        return x[index]
 
-        def tap(which: int, number: Dim) -> Tap:
-            at = (index[self.axes[which]], number)
-            return Tap(lookup(indices[which][at], x.shape[self.axes[which]]), weights[which][at] if weights else None)
 
-        def read(chosen: Shape) -> Expr:
-            return x[[chosen[self.axes.index(axis)] if axis in self.axes else i for axis, i in enumerate(index)]]
+@dataclass(frozen=True)
+class Resample(Op):
+    """Weighted sums along one axis. Takes x, valid indices and their weights, the last two as [taps, new size]."""
 
-        counts = [table.shape[1] for table in indices]
-        unrolled = [n for n in counts if isinstance(n, int) and n <= _MOST_UNROLLED_TAPS]
-        if unrolled == counts:
-            return blend(read, [[tap(which, number) for number in range(n)] for which, n in enumerate(unrolled)])
-        return tensor.reduce("add", counts, lambda numbers: blend(read, [[tap(*pair)] for pair in enumerate(numbers)]))
+    kind = Kind.REDUCTION
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType, weights: TensorType) -> TensorType:
+        return TensorType(x.dtype, replaced(x.shape, self.axis, indices.shape[1]))
+
+    def requires(self, x: TensorType, indices: TensorType, weights: TensorType) -> Iterator[Requirement]:
+        return can_be_sampled((x.shape[self.axis],), self.infer(x, indices, weights).size)
+
+    def element(self, index: Shape, x: Tensor, indices: Tensor, weights: Tensor) -> Expr:
+        def term(tap: Shape) -> Expr:
+            at = (*tap, index[self.axis])
+            return x[replaced(index, self.axis, lookup(indices[at], x.shape[self.axis]))] * weights[at]
+
+        if isinstance(taps := indices.shape[0], int) and taps <= _MOST_UNROLLED_TAPS:
+            return sum((term((tap,)) for tap in range(1, taps)), term((0,)))
+        return tensor.reduce("add", [taps], term)
 
 
 def scaled_size(size: Dim, scale: Value) -> Dim:
@@ -141,24 +154,25 @@ def _whole_factor(size: Dim, target: Resized) -> int | None:
 def _resample(x: Value, targets: dict[int, Resized], how: Resampling) -> Value:
     positions = {axis: _positions(x.shape[axis], target, how) for axis, target in targets.items()}
     if how.filter == "nearest":
-        picks = [
-            _nearest(x.shape[axis], targets[axis].size, unsqueeze(at, [1]), rounding=how.rounding)
-            for axis, at in positions.items()
-        ]
-        y = apply(Resample(tuple(targets)), x, *picks)
+        picks = (_nearest(x.shape[axis], at.shape[0], at, rounding=how.rounding) for axis, at in positions.items())
+        y = apply(Pick(tuple(targets)), x, *picks)
     else:
         y = cast(x, blending_type(x.dtype))
-        tables = {axis: _taps(x.shape[axis], targets[axis], at, how, y.dtype) for axis, at in positions.items()}
-        # Four reads of each output cost less than a second pass over the image. With more taps the pass is cheaper.
-        at_once = how.filter == "linear" and not how.antialias and len(tables) == 2
-        for group in [tuple(tables)] if at_once else [(axis,) for axis in tables]:
-            y = apply(Resample(group), y, *(tables[axis][part] for part in (0, 1) for axis in group))
+        # A pass along the last axis may have to gather, so it comes when the tensor is smallest.
+        shrinking = [axis for axis, target in targets.items() if _shrinks(x.shape[axis], target.size)]
+        for axis in [*shrinking, *(axis for axis in reversed(targets) if axis not in shrinking)]:
+            y = apply(Resample(axis), y, *_taps(x.shape[axis], targets[axis], positions[axis], how, y.dtype))
         y = cast(y, x.dtype) if x.dtype.is_float else _saturate(y, dtype=x.dtype)
     if how.alignment == "tf_crop_and_resize":
         for axis, at in positions.items():
             inside = reshape(_inside(x.shape[axis], at), replaced((1,) * x.rank, axis, targets[axis].size))
             y = where(inside, y, how.extrapolation if x.dtype.is_float else cast(as_value(how.extrapolation), x.dtype))
     return y
+
+
+def _shrinks(size: Dim, new_size: Dim) -> bool:
+    """A guess, where the sizes are open."""
+    return bool(sym.evaluate(size - new_size, lambda _: _GUESSED_SIZE) > 0)
 
 
 def _positions(size: Dim, target: Resized, how: Resampling) -> Value:
@@ -196,13 +210,12 @@ def _taps(size: Dim, target: Resized, positions: Value, how: Resampling, dtype: 
         narrowing = minimum(scale, 1.0)
         # The size may have been rounded up by a half. Taps beyond the filter's reach have no weight.
         radius = sym.maximum(radius, sym.ceil_div(2 * radius * size, sym.maximum(2 * target.size - 1, 1)))
-    positions = unsqueeze(positions, [1])
-    taps = _neighbour(positions, cast(add(iota(2 * radius), 1 - radius), float64))
+    taps = _neighbour(positions, unsqueeze(cast(add(iota(2 * radius), 1 - radius), float64), [1]))
     weights = _weight(mul(sub(taps, positions), narrowing), filter=how.filter, cubic=how.cubic)
     if how.exclude_outside:
         weights = where(_inside(size, taps), weights, 0)
     if how.antialias or how.exclude_outside:
-        weights = div(weights, maximum(reduce("add", weights, [1]), 1e-30))
+        weights = div(weights, maximum(reduce("add", weights, [0]), 1e-30))
     return _tap_index(size, taps, weights, positions), cast(weights, dtype)
 
 

@@ -7,16 +7,17 @@ from typing import Literal
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, lookup, unflatten
 from tensmith.errors import ModelError
-from tensmith.graph import Op, Requirement, TensorType, Value, apply
+from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, mul, sub
+from tensmith.ops.arranging import move_axis
 from tensmith.ops.elementwise import cast, widen
 from tensmith.ops.indexing import concat
 from tensmith.ops.interpolation import RADIUS, Filter, Tap, blend, blending_type, clamped, filter_weight
 from tensmith.ops.products import matmul
 from tensmith.ops.requirements import can_be_sampled, expect_rank, has_shape
-from tensmith.ops.views import expand, full, iota, replaced, reshape, swap_axes
+from tensmith.ops.views import expand, full, iota, replaced, reshape, swap_axes, transpose
 from tensmith.ops.windows import Window
 from tensmith.sym import Dim, Shape
 
@@ -27,6 +28,7 @@ Border = Literal["zeros", "border", "reflection"]
 class GridSample(Op):
     """[batch, channels, *space] at a grid of [batch, *points, axes] with positions from -1 to 1, last axis first."""
 
+    kind = Kind.REDUCTION  # it reads each element several times, so its inputs are better stored
     filter: Filter
     border: Border
     align_corners: bool
@@ -52,13 +54,15 @@ class GridSample(Op):
 
 @dataclass(frozen=True)
 class DeformedColumns(Op):
-    """[batch, channels, taps, *output]: what a window sees when offsets move its taps, each for a group of channels."""
+    """What a window sees when each group of channels has its taps moved: [batch, *output, taps, groups, channels]."""
 
+    kind = Kind.REDUCTION
     window: Window
     groups: int
 
     def infer(self, x: TensorType, offsets: TensorType) -> TensorType:
-        return TensorType(x.dtype, (*x.shape[:2], self.window.taps, *self.window.output(x.shape[2:])))
+        column = (self.window.taps, self.groups, x.shape[1] // self.groups)
+        return TensorType(x.dtype, (x.shape[0], *self.window.output(x.shape[2:]), *column))
 
     def requires(self, x: TensorType, offsets: TensorType) -> Iterator[Requirement]:
         space = x.shape[2:]
@@ -69,14 +73,14 @@ class DeformedColumns(Op):
         yield from has_shape(offsets, shape, "the offsets")
 
     def element(self, index: Shape, x: Tensor, offsets: Tensor) -> Expr:
-        batch, channel, tap, *output = index
-        first = (channel // (x.shape[1] // self.groups) * self.window.taps + tap) * len(output)
+        batch, *output, tap, group, channel = index
+        first = (group * self.window.taps + tap) * len(output)
         regular = self.window.position(output, unflatten(tap, self.window.size))
         axes = [
             _taps_around(offsets[(batch, first + axis, *output)] + regular[axis], size, "linear", "zeros")
             for axis, size in enumerate(x.shape[2:])
         ]
-        return blend(lambda chosen: x[(batch, channel, *chosen)], axes)
+        return blend(lambda chosen: x[(batch, group * (x.shape[1] // self.groups) + channel, *chosen)], axes)
 
 
 def _taps_around(position: Expr, size: Dim, filter: Filter, border: Border, align_corners: bool = False) -> list[Tap]:
@@ -128,13 +132,13 @@ def deform_conv(
     if min(groups, offset_groups) < 1 or w.shape[2:] != window.size:
         raise ModelError(f"weights {w.shape} do not fit window {window}, {groups} groups, {offset_groups} of offsets")
     columns = apply(DeformedColumns(window, offset_groups), widen(x), widen(offsets))
-    batch, channels, taps, *output = columns.shape
-    count, depth = sym.product(output), sym.product(w.shape[1:])
+    batch, *output, taps, _, _ = columns.shape
+    count, inputs, outputs = batch * sym.product(output), w.shape[1], w.shape[0] // groups
     if mask is not None:
-        columns = reshape(columns, (batch, offset_groups, channels // offset_groups, taps, count))
-        columns = mul(columns, reshape(widen(mask), (batch, offset_groups, 1, taps, count)))
-    y = matmul(
-        reshape(widen(w), (groups, w.shape[0] // groups, depth)), reshape(columns, (batch, groups, depth, count))
-    )
-    y = reshape(y, (batch, w.shape[0], *output))
+        mask = reshape(widen(mask), (batch, offset_groups, taps, 1, *output))
+        columns = mul(columns, transpose(mask, [0, *range(4, mask.rank), 2, 1, 3]))
+    rows = reshape(move_axis(reshape(columns, (count, taps, groups, inputs)), 2, 0), (groups, count, taps * inputs))
+    weights = swap_axes(reshape(widen(w), (groups, outputs, inputs, taps)), 1, 3)
+    y = swap_axes(matmul(rows, reshape(weights, (groups, taps * inputs, outputs))), 0, 1)
+    y = move_axis(reshape(y, (batch, *output, w.shape[0])), -1, 1)
     return cast(add(y, reshape(widen(bias), (-1, *[1] * len(output)))) if bias else y, x.dtype)

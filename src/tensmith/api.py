@@ -88,7 +88,7 @@ def tune(
     from tensmith.autotune import tune_graph  # compiling does without it
 
     machine = checked_target(target, threads, precision)
-    graph = sources.load_graph(model, sources.wanted_shapes(model, shapes, example_inputs))
+    graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
     tuning = tune_graph(
         graph, machine, budget=budget, log=log, records=records, sizes=sizes, progress=progress, started=started
     )

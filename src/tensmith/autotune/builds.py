@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tensmith import compiler
-from tensmith.autotune.task import Task
+from tensmith.autotune.task import kernel_steps
 from tensmith.dispatch.context import Place
 from tensmith.dispatch.history import ApplyChoices
 from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array
-from tensmith.graph import Graph
-from tensmith.plan import Step, make_plan
+from tensmith.graph import Graph, Node
+from tensmith.plan import make_plan
 from tensmith.runtime.executable import Executable, Feeds
 from tensmith.target import Target
 
@@ -41,27 +41,17 @@ class Build:
         times: Array = np.median(self.executable.kernel_times(feeds, 1, runs)[runs // 3 :], axis=0)
         return times
 
-    def by_task(self, times: Array, tasks: Sequence[Task]) -> Array:
-        """Kernels are the last axis of `times`, and tasks that of the result. Chained groups share a time evenly."""
+    def seconds_in(self, parts: Sequence[Iterable[Sequence[Node]]], times: Array) -> Array:
+        """Turns the last axis of `times` from kernels to parts: anchors, by site. A chain's share its time evenly."""
         clocks = [number for number, kernel in enumerate(self.artifact.kernels) if kernel.config]
-        steps = zip(clocks, _anchors(self.plan.steps, ()), strict=True)
-        parts = {anchor: (clock, 1 / len(anchors)) for clock, anchors in steps for anchor in anchors}
-        shares = np.zeros((len(self.artifact.kernels), len(tasks)))
-        for column, task in enumerate(tasks):
-            for clock, part in map(parts.__getitem__, task.anchors):
-                shares[clock, column] += part
-        shared: Array = np.einsum("...k,kt", times, shares)  # `@` would leave BLAS's threads spinning
+        steps = zip(clocks, kernel_steps(self.graph, self.plan.steps), strict=True)
+        owned = {anchor: (clock, 1 / len(anchors)) for clock, (_, anchors) in steps for anchor in anchors}
+        shares = np.zeros((len(self.artifact.kernels), len(parts)))
+        for column, part in enumerate(parts):
+            for clock, share in (owned[anchor] for anchors in part for anchor in anchors):
+                shares[clock, column] += share
+        shared: Array = np.einsum("...k,kp", times, shares)  # `@` would leave BLAS's threads spinning
         return shared
-
-
-def _anchors(steps: Sequence[Step], path: tuple[int, ...]) -> Iterator[list[tuple[int, ...]]]:
-    """For each step that has a kernel, in the order of the clocks."""
-    for step in steps:
-        last = step.groups[-1]
-        if last.choice:
-            yield [(*path, group.anchor) for group in step.groups]
-        for number, inner in enumerate(last.subplans):
-            yield from _anchors(inner, (*path, last.anchor, number))
 
 
 def alternate(builds: Sequence[Build], feeds: Sequence[Feeds], seconds: float, rounds: int) -> dict[Build, Array]:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
+from tensmith.autotune.blocks import Block
 from tensmith.autotune.builds import Build, Choices, alternate
 from tensmith.autotune.race import difference
-from tensmith.autotune.task import Task
 from tensmith.dispatch.context import Place, logger
 from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array
 from tensmith.runtime.executable import Feeds
 
-MOST_LINEUPS = 3
-
+_MOST_LINEUPS = 3
 _FEWEST_ROUNDS = 7
 _COMPARISON_SHARE = 0.04  # of the budget
 _LONGEST_COMPARISON = 15.0
@@ -26,13 +26,13 @@ _TOLERANCE = 1e-3  # of the largest output: rounding errors add up over the laye
 
 
 class Finals:
-    """A lineup is a choice for each of many tasks, so that one build tries them all: each kernel has its own clock.
+    """A lineup is a choice for each of many blocks, so that one build tries them all: each kernel has its own clock.
 
-    The best of each task make one more build, which has to beat the untuned model in a fresh comparison.
+    The best of each block make one more build, which has to beat the untuned model in a fresh comparison.
     """
 
-    def __init__(self, untuned: Build, tasks: Sequence[Task], feeds: Sequence[Feeds], budget: float) -> None:
-        self.untuned, self._tasks, self._feeds, self._budget = untuned, tasks, feeds, budget
+    def __init__(self, untuned: Build, blocks: Sequence[Block], feeds: Sequence[Feeds], budget: float) -> None:
+        self.untuned, self.blocks, self._feeds, self._budget = untuned, blocks, feeds, budget
         self._builds = {frozenset[tuple[Place, Choice]](): untuned}
         self._build_seconds, begun = untuned.seconds, time.monotonic()
         self.times = alternate([untuned], feeds, min(0.2, budget / 100), 3)  # of the last comparison
@@ -47,7 +47,7 @@ class Finals:
         return (1 + defended) * self._build_seconds + self._comparison(2 + defended)
 
     def usual(self, defended: bool) -> float:
-        lineups = int(np.clip(self._budget * _LINEUPS_SHARE // self._build_seconds, 1, MOST_LINEUPS))
+        lineups = int(np.clip(self._budget * _LINEUPS_SHARE // self._build_seconds, 1, _MOST_LINEUPS))
         return lineups * self._build_seconds + self._comparison(1 + lineups + defended) + self.shortest(defended)
 
     def decide(
@@ -61,7 +61,7 @@ class Finals:
             last = self._build_seconds + self._comparison(2 + len(defenders))
             return deadline - time.monotonic() - last - self._comparison(1 + builds)
 
-        for number, lineup in enumerate(lineups):
+        for number, lineup in enumerate(islice(lineups, _MOST_LINEUPS)):
             if number and spare(len(rivals) + 1) < self._build_seconds:
                 break
             tick()
@@ -89,18 +89,21 @@ class Finals:
         self.times = alternate([self.untuned, *rivals], self._feeds, seconds, _FEWEST_ROUNDS)
 
     def _best_of_each(self, rivals: Sequence[Build]) -> Choices:
-        """For each task, the choices of the build in which its kernels were fastest, if they were clearly so."""
-        untuned, *others = (build.by_task(self.times[build], self._tasks) for build in (self.untuned, *rivals))
-        bounds = [np.add(*_ratio(times, untuned)).mean(axis=0) for times in others]
+        """For each block, the choices of the build in which its kernels were fastest, if they were clearly so."""
+        untuned = self.block_times(self.untuned)
+        bounds = [np.add(*_ratio(self.block_times(build), untuned)).mean(axis=0) for build in rivals]
         choices: dict[Place, Choice] = {}
-        for column, task in enumerate(self._tasks):
-            least, offer = 1 - _LEAST_GAIN, {}
-            for build, bound in zip(rivals, bounds, strict=True):
-                own = {place: build.choices[place] for place in task.places if place in build.choices}
-                if own and bound[column] < least:
-                    least, offer = bound[column], own
-            choices |= offer
+        for column, block in enumerate(self.blocks):
+            offers = [
+                (bound[column], block.part_of(build.choices)) for build, bound in zip(rivals, bounds, strict=True)
+            ]
+            bound, offer = min((pair for pair in offers if pair[1]), key=lambda pair: pair[0], default=(1, {}))
+            if bound < 1 - _LEAST_GAIN:
+                choices |= offer
         return choices
+
+    def block_times(self, build: Build) -> Array:
+        return build.seconds_in([block.anchors for block in self.blocks], self.times[build])
 
     def _winner(self, rivals: Sequence[Build]) -> tuple[Build, float]:
         """It must be clearly faster than the untuned build, and slower at no size."""

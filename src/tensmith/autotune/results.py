@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith.autotune.task import Task
+from tensmith.autotune.blocks import Block
 from tensmith.dispatch.records import Trial, Verdict
 from tensmith.dispatch.workload import Choice
 from tensmith.plan import Plan
@@ -23,11 +23,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class Gain:
-    """One task's seconds in a run of the model."""
+    """One block's seconds in a run of the model."""
 
-    task: Task
-    trials: int
-    choice: Choice
+    block: Block
+    choices: tuple[Choice, ...]  # those that are not defaults
     untuned_seconds: float
     tuned_seconds: float
 

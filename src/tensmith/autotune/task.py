@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tensmith.autotune.cut import Cut
-from tensmith.dispatch.context import FallbackContext, Place
+from tensmith.dispatch.context import FallbackContext
 from tensmith.dispatch.records import Machine, Setting
 from tensmith.dispatch.space import ConfigSpace
 from tensmith.dispatch.workload import Choice, Workload
 from tensmith.errors import ConfigError, InputError
-from tensmith.graph import Graph, Kind
+from tensmith.graph import Graph, Kind, Node
+from tensmith.kernels import chain
 from tensmith.kernels.base import likely_size
+from tensmith.plan import Step
 from tensmith.plan.planner import likely_sizes, plan_and_sites
 from tensmith.plan.sites import Site
 from tensmith.sym import Symbol
@@ -44,14 +46,8 @@ class Task:
         return len(self.sites)
 
     @property
-    def places(self) -> list[Place]:
-        return [site.query.place for site in self.sites]
-
-    @cached_property
-    def anchors(self) -> list[tuple[int, ...]]:
-        """Of the groups that it runs, wherever it runs."""
-        steps = ((site.query.node[:-1], step) for site in self.sites for step in site.steps(self.default))
-        return [(*path, group.anchor) for path, step in steps for group in step.groups]
+    def is_chain(self) -> bool:
+        return self.workload.op == chain.NAME
 
     @cached_property
     def config_space(self) -> ConfigSpace:
@@ -62,15 +58,20 @@ class Task:
         return self.config_space.defaults[0]
 
     @cached_property
+    def anchors(self) -> tuple[tuple[Node, ...], ...]:
+        """For each site, those of the groups that are timed with it."""
+        return tuple(site.anchors(self.default) for site in self.sites)
+
+    @cached_property
     def cut(self) -> Cut:
         return Cut(self.sites[0], self.default)
 
-    def is_valid(self, choice: Choice) -> bool:
+    def steps(self, choice: Choice) -> tuple[Step, ...] | None:
+        """What the choice comes to in a Plan, or None if it is not valid."""
         try:
-            self.sites[0].steps(choice)
+            return self.sites[0].steps(choice)
         except ConfigError:
-            return False
-        return True
+            return None
 
     def __repr__(self) -> str:
         return f"<Task {self.setting}, {self.count} in the model>"
@@ -88,17 +89,42 @@ def extract_tasks(
 ) -> list[Task]:
     """From a simplified graph, in the order that they first run."""
     values = tuple(likely_sizes(graph, x) for x in sizes)
-    with FallbackContext(silent=True):
-        _, sites = plan_and_sites(graph, target)
     found: dict[Setting, list[Site]] = {}
-    for site in sites:
-        query, anchor = site.query, site.graph.nodes[site.query.node[-1]]
-        if anchor.op.kind != Kind.OPAQUE and (ops is None or query.workload.op in ops):
-            open_sizes = [n for x in anchor.inputs for n in x.shape if not isinstance(n, int)]
+    for site in _sites(graph, target):
+        query = site.query
+        if ops is None or query.workload.op in ops:
+            first = site.anchors(site.spaces()[0][0])[0] if query.workload.op == chain.NAME else _anchor(site)
+            open_sizes = [n for x in first.inputs for n in x.shape if not isinstance(n, int)]
             shapes = tuple(dict.fromkeys(tuple(likely_size(n, x) for n in open_sizes) for x in values))
             found.setdefault(Setting(query.workload, query.epilogue, shapes, Machine.of(target)), []).append(site)
     footprint = _footprint(graph, values[0])
     return [Task(setting, tuple(places), values, footprint) for setting, places in found.items()]
+
+
+def _sites(graph: Graph, target: Target) -> Iterator[Site]:
+    """Those that have a definition to check against. A group that runs in a chain is measured in that chain."""
+    with FallbackContext(silent=True):
+        plan, sites = plan_and_sites(graph, target)
+    steps = {anchor: step for step, anchors in kernel_steps(graph, plan.steps) for anchor in anchors}
+    for site in sites:
+        if site.query.workload.op == chain.NAME:
+            yield site
+        elif (anchor := _anchor(site)).op.kind != Kind.OPAQUE:
+            yield site.within(steps[anchor]) if steps[anchor].chain else site
+
+
+def _anchor(site: Site) -> Node:
+    return site.graph.nodes[site.query.node[-1]]
+
+
+def kernel_steps(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[Step, list[Node]]]:
+    """Each step that has a kernel, with its anchors, in the order of the clocks."""
+    for step in steps:
+        anchors = [graph.nodes[group.anchor] for group in step.groups]
+        if step.groups[-1].choice:
+            yield step, anchors
+        for subgraph, subplan in zip(anchors[-1].subgraphs, step.groups[-1].subplans, strict=True):
+            yield from kernel_steps(subgraph, subplan)
 
 
 def _footprint(graph: Graph, sizes: Mapping[Symbol, int]) -> int:

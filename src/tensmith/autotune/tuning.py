@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tensmith import compiler
+from tensmith.autotune.blocks import find_blocks, lineups
 from tensmith.autotune.builds import Build, Choices
-from tensmith.autotune.finals import MOST_LINEUPS, Finals
+from tensmith.autotune.finals import Finals
 from tensmith.autotune.measure import LocalBuilder, LocalRunner, MeasureOption, check_runnable, measuring
 from tensmith.autotune.results import Gain, Progress, Tuning
 from tensmith.autotune.scheduler import Scheduler
@@ -21,6 +22,7 @@ from tensmith.autotune.tuners.base import Tuner
 from tensmith.autotune.tuners.bayesian import BayesianTuner
 from tensmith.dispatch import log as logs
 from tensmith.dispatch.records import Machine, Trial, Verdict
+from tensmith.dispatch.workload import Choice
 from tensmith.graph import Graph
 from tensmith.model import Model
 from tensmith.runtime.executable import Feeds
@@ -65,7 +67,7 @@ def tune_graph(
         tuners = [tuner(task) for task in tasks]
         for each in tuners:
             each.load_history(known)
-        finals, earlier = Finals(untuned, tasks, feeds, budget), _earlier(known, untuned, journal.source)
+        finals, earlier = Finals(untuned, find_blocks(tasks), feeds, budget), _earlier(known, untuned, journal.source)
         scheduler = Scheduler(tuners, *_parts(finals, tasks))
         journal.tell("searching", scheduler.untuned, scheduler.expected)
         for reserve in (finals.usual, finals.shortest):
@@ -75,12 +77,13 @@ def tune_graph(
             if scheduler.expected < scheduler.untuned:  # or else there is nothing to verify yet
                 break
     tick = partial(journal.tell, "verifying", scheduler.untuned, scheduler.expected)
-    best, ratio = finals.decide(_lineups(tuners, journal.source), earlier, journal.deadline, tick)
+    winners = {each.task: _winners(each, journal.source) for each in tuners}
+    best, ratio = finals.decide(lineups(finals.blocks, winners), earlier, journal.deadline, tick)
     before = float(np.median(finals.times[untuned].sum(axis=2), axis=0).mean())
     verdict = Verdict(best.plan.graph, Machine.of(target), best.choices, shapes, before, before * ratio)
     journal.add([verdict])
     journal.tell("done", verdict.untuned_seconds, verdict.tuned_seconds)
-    gains = tuple(_gains(finals, best, tuners))
+    gains = tuple(_gains(finals, best))
     return Tuning(best.plan, best.artifact, verdict, tuple(journal.trials), gains, tuple(journal.history))
 
 
@@ -129,7 +132,8 @@ def _parts(finals: Finals, tasks: Sequence[Task]) -> tuple[list[float], float]:
     """Each task's seconds in the untuned model, and the model's. Every size counts alike, however long it runs."""
     times = np.median(finals.times[finals.untuned], axis=0)
     totals = times.sum(axis=1, keepdims=True) + 1e-12
-    return finals.untuned.by_task((times / totals).mean(axis=0) * totals.mean(), tasks).tolist(), float(totals.mean())
+    parts = finals.untuned.seconds_in([task.anchors for task in tasks], (times / totals).mean(axis=0) * totals.mean())
+    return parts.tolist(), float(totals.mean())
 
 
 def _earlier(known: Sequence[logs.Record], untuned: Build, source: str) -> Choices:
@@ -138,17 +142,11 @@ def _earlier(known: Sequence[logs.Record], untuned: Build, source: str) -> Choic
     return {place: replace(choice, source=source) for verdict in last for place, choice in verdict.choices.items()}
 
 
-def _lineups(tuners: Sequence[Tuner], source: str) -> Iterator[Choices]:
-    """Every task's best choice, then every task's second best, and so on, among those that beat the default."""
-    winners = {tuner.task: found for tuner in tuners if (found := [x for x in tuner.ranking() if x.score < 1])}
-    for rank in range(min(MOST_LINEUPS, max(map(len, winners.values()), default=0))):
-        picks = {task: trials[: rank + 1][-1].choice for task, trials in winners.items()}
-        yield {place: replace(choice, source=source) for task, choice in picks.items() for place in task.places}
+def _winners(tuner: Tuner, source: str) -> list[Choice]:
+    return [replace(trial.choice, source=source) for trial in tuner.ranking() if trial.score < 1]
 
 
-def _gains(finals: Finals, best: Build, tuners: Sequence[Tuner]) -> Iterator[Gain]:
-    tasks = [tuner.task for tuner in tuners]
-    before, after = (x.by_task(np.median(finals.times[x], axis=0).mean(axis=0), tasks) for x in (finals.untuned, best))
-    for tuner, old, new in zip(tuners, before.tolist(), after.tolist(), strict=True):
-        task = tuner.task
-        yield Gain(task, len(tuner.trials), best.choices.get(task.places[0], task.default), old, new)
+def _gains(finals: Finals, best: Build) -> Iterator[Gain]:
+    before, after = (np.median(finals.block_times(x), axis=0).mean(axis=0).tolist() for x in (finals.untuned, best))
+    for block, old, new in zip(finals.blocks, before, after, strict=True):
+        yield Gain(block, tuple(dict.fromkeys(block.part_of(best.choices).values())), old, new)

@@ -14,6 +14,7 @@ from tensmith.autotune.task import Task
 from tensmith.dispatch import log
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
+from tensmith.plan import Step
 from tensmith.timing import check_count
 
 Callback = Callable[["Tuner", Sequence[Choice], Sequence[Trial]], object]
@@ -29,7 +30,8 @@ class Tuner:
         self.trials: dict[Choice, Trial] = {}
         self.related: list[Trial] = []  # of the same operator in other settings
         self.is_stuck = False  # the default fails, so there is nothing to measure against
-        self._invalid: set[Choice] = set()
+        self._owners: dict[tuple[Step, ...], Choice] = {}
+        self._usable: dict[Choice, bool] = {}
 
     def candidates(self) -> Iterable[Choice]:
         """Best first. Those that are known or not valid are passed over, and random ones follow the last."""
@@ -49,17 +51,21 @@ class Tuner:
             if not isinstance(trial, Trial) or (trial.is_default and trial.error):
                 continue
             if trial.setting == setting:
-                if self.space.nearest(trial.choice) == trial.choice and self.task.is_valid(trial.choice):
+                if self.space.nearest(trial.choice) == trial.choice and self._is_usable(trial.choice):
                     self.trials.setdefault(trial.choice, trial)
             elif trial.setting.workload.op == setting.workload.op and trial.setting.machine.fits(setting.machine):
                 self.related.append(trial)
 
     def is_new(self, choice: Choice) -> bool:
-        if choice in self.trials or choice in self._invalid:
-            return False
-        if not self.task.is_valid(choice):
-            self._invalid.add(choice)
-        return choice not in self._invalid
+        return choice not in self.trials and self._is_usable(choice)
+
+    def _is_usable(self, choice: Choice) -> bool:
+        """It is valid, and does not merely differ from an earlier one in knobs that have no effect."""
+        for each in (self.task.default, choice):
+            if each not in self._usable:
+                steps = self.task.steps(each)
+                self._usable[each] = steps is not None and self._owners.setdefault(steps, each) == each
+        return self._usable[choice]
 
     @cached_property
     def _random(self) -> Iterator[Choice]:

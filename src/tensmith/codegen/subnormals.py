@@ -1,11 +1,11 @@
 """Arithmetic on subnormal floats takes a microcode assist of a hundred cycles on many cores; hot kernels opt out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensmith.codegen.system import is_x86
 from tensmith.dtypes import int32, int64
-from tensmith.loops.builder import call, call_void, local
+from tensmith.loops.builder import call, call_void, local, on_leaving
 from tensmith.loops.expr import Expr
 from tensmith.target import Target
 
@@ -14,15 +14,12 @@ _FPCR_FLUSH = 1 << 24
 
 
 @contextmanager
-def flushing_subnormals(target: Target) -> Iterator[Callable[[], None]]:
-    """Inside, this thread takes subnormal floats of every width as zero; after, it has its own mode back.
-
-    Code that returns from inside must first call the function that this yields.
-    """
+def flushing_subnormals(target: Target) -> Iterator[None]:
+    """Inside, this thread takes subnormal floats of every width as zero; after, it has its own mode back."""
     before = _read_mode(target)
     _write_mode(target, before | (_MXCSR_FLUSH_RESULTS | _MXCSR_FLUSH_OPERANDS if is_x86(target) else _FPCR_FLUSH))
-    yield lambda: _write_mode(target, before)
-    _write_mode(target, before)
+    with on_leaving(lambda: _write_mode(target, before)):
+        yield
 
 
 def _read_mode(target: Target) -> Expr:

@@ -8,10 +8,10 @@ from tensmith.errors import ConfigError, UnsupportedError
 from tensmith.kernels.accumulate import AccumulateKernel
 from tensmith.kernels.attention import AttentionKernel
 from tensmith.kernels.base import Kernel, Problem, read_config
-from tensmith.kernels.determinant import DeterminantKernel
-from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.conv import ConvKernel
 from tensmith.kernels.depthwise import DepthwiseKernel
+from tensmith.kernels.determinant import DeterminantKernel
+from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.matmul import MatmulKernel
 from tensmith.kernels.nonzero import NonZeroKernel
@@ -57,3 +57,8 @@ def instantiate(problem: Problem[Any], choice: Choice) -> Kernel[Any, Any]:
         raise ConfigError(f"{choice.implementation!r} does not run {problem.workload}; these do: {', '.join(able)}")
     kernel = able[choice.implementation]
     return kernel(problem, read_config(choice, kernel.default(problem)))
+
+
+def overwrites_safely(choice: Choice) -> bool:
+    """Whether the kernel runs its epilogue just once for each element, so that it may write over what that reads."""
+    return any(kernel.name == choice.implementation and kernel.single_epilogue for kernel in KERNELS)

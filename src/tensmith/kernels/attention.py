@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensmith import sym
+from tensmith.codegen.subnormals import flushing_subnormals
 from tensmith.compute.regions import Cut, Span, Tiling, whole
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor
@@ -21,7 +22,7 @@ from tensmith.dtypes import float32
 from tensmith.graph import TensorType
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Scratch, Space, require
 from tensmith.kernels.blocking import register_space
-from tensmith.kernels.contraction import TALLEST_OPEN, best_tile
+from tensmith.kernels.contraction import FLOAT_DOT, TALLEST_OPEN, best_tile
 from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, bind, loop, otherwise, when
@@ -31,9 +32,7 @@ from tensmith.ops.fused_attention import Attention
 from tensmith.ops.products import Matmul
 from tensmith.ops.reductions import Softmax
 from tensmith.sym import Dim, Shape
-from tensmith.target import Dot
 
-_DOT = Dot(float32, float32, float32)
 _FEW_QUERIES = 3  # as in decoding; they would leave most lanes idle
 
 
@@ -51,7 +50,9 @@ class AttentionKernel(Kernel[Attention, AttentionConfig]):
     def __init__(self, problem: Problem[Attention], config: AttentionConfig) -> None:
         super().__init__(problem, config)
         require(config.keys > 0, "a block needs keys")
-        self.product = partial(Product, self.target, _DOT, config.rows, config.vectors, block=0, unroll=config.unroll)
+        self.product = partial(
+            Product, self.target, FLOAT_DOT, config.rows, config.vectors, block=0, unroll=config.unroll
+        )
         self.lanes, self.width = self.product(1).lanes, self.product(1).width
 
     @classmethod
@@ -81,12 +82,13 @@ class AttentionKernel(Kernel[Attention, AttentionConfig]):
             *batch, queries, _ = tiling.tile(whole(shape), task)
             head = _Head(self, operands, tuple(span.start for span in batch), queries, scratch)
             few = e.less_equal(shape[-2], _FEW_QUERIES)
-            with when(few):
-                if e.truth(few) is not False:
-                    head.one_by_one()
-            with otherwise():
-                if not e.truth(few):
-                    head.in_blocks()
+            with flushing_subnormals(self.target):
+                with when(few):
+                    if e.truth(few) is not False:
+                        head.one_by_one()
+                with otherwise():
+                    if not e.truth(few):
+                        head.in_blocks()
 
         yield Launch(tiling.count(whole(shape)), body)
 

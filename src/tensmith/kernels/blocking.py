@@ -1,6 +1,6 @@
 """Defaults and search spaces that the products share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,3 +72,9 @@ def shares(extent: int, least: int = 1, also: Iterable[int] = ()) -> list[Knob]:
 def overlapped(computing: float, waiting: float) -> float:
     """The cycles of a kernel that prefetches: mostly the greater of its arithmetic and its memory traffic."""
     return max(computing, waiting) + 0.2 * min(computing, waiting)
+
+
+def widths(image: Sequence[int], default: int) -> list[Knob]:
+    """For a task's part of a row of the image. 0 is all of it, and a signal has no rows to cut."""
+    options = [n for n in (28, 56, 112) if 2 * n <= image[-1] and len(image) > 1]
+    return [*sorted({default, *options} - {0}), 0]

@@ -8,7 +8,7 @@ from typing import Any
 from tensmith.compute.regions import Cut, Tiling
 from tensmith.dispatch.workload import Choice
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Space, read_config, require
-from tensmith.kernels.blocking import shares
+from tensmith.kernels.blocking import shares, widths
 from tensmith.kernels.staging import RegionKernel, Stage
 from tensmith.kernels.windowed import WindowedKernel, image_tiling
 
@@ -93,7 +93,7 @@ def space(kernels: Kernels) -> Space:
     return {
         "length": list(range(1, len(kernels) + 1)),
         "task_pixels": shares(pixels, width, [default_config.task_pixels]),
-        "task_width": [*sorted({default_config.task_width, *(n for n in (28, 56, 112) if 2 * n <= width)} - {0}), 0],
+        "task_width": widths([pixels // width, width], default_config.task_width),
         "channels": sorted({default_config.channels, *(n * lanes for n in (1, 2, 3, 4, 6, 8))}),
         "by_pixels": [False, True],
     } | ({} if any(map(is_channelwise, kernels)) else {"channels": [default_config.channels], "by_pixels": [True]})
@@ -105,7 +105,7 @@ def default(kernels: Kernels) -> ChainConfig:
     for producer, consumer in zip(kernels, kernels[1:], strict=False):
         pixels, _, channels = _extent(producer)
         light = sum(_weight_bytes(kernel.problem) for kernel in kernels[: length + 1]) <= target.l2 // 2
-        large = 4 * pixels * channels >= target.l2 * target.cores // 2
+        large = 4 * pixels * channels >= target.l2 * target.cores
         if not is_channelwise(consumer) and not (large and light and not _has_halo(consumer)):
             break
         length += 1

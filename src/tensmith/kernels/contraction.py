@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith import sym
-from tensmith.dtypes import int32
+from tensmith.dtypes import float32, int32
 from tensmith.kernels.base import CACHE_LINE
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
@@ -15,6 +16,7 @@ from tensmith.loops.vectors import lane_mask
 from tensmith.sym import Dim
 from tensmith.target import Dot, Target
 
+FLOAT_DOT = Dot(float32, float32, float32)
 _FMA_LATENCY = 4  # cycles, with two issued in each
 _L2_BYTES = 28  # that a core can stream in a cycle
 _TALLEST = 14  # more rows than this run out of registers for their addresses
@@ -23,11 +25,15 @@ TALLEST_OPEN = 6  # with an open number of rows, there is code for each height u
 
 @dataclass(frozen=True)
 class Ahead:
-    """Memory to prefetch while multiplying: `step` elements for each step of the sum, in `lines` requests at most."""
+    """Memory to prefetch while multiplying: `step` elements for each step of the sum, which is at most `lines` lines."""
 
     start: Pointer
     step: Dim
     lines: float
+
+    def request(self, k: Dim, steps: int) -> None:
+        for line in range(math.ceil(self.lines * steps)):
+            (self.start + k * self.step + line * CACHE_LINE // self.start.dtype.size).prefetch(2)
 
 
 class Tile:
@@ -56,7 +62,7 @@ class Tile:
         if sym.possible_values(rounds) != [0]:
             with loop(rounds) as i:
                 if ahead:
-                    self._prefetch(ahead, i * unroll * group, unroll * group)
+                    ahead.request(i * unroll * group, unroll * group)
                 for u in range(unroll):
                     self._step(left, left_step, right, (i * unroll + u) * group, group)
         if sym.possible_values(rest) != [0]:
@@ -64,10 +70,6 @@ class Tile:
                 self._step(left, left_step, right, i * group, group)
         if depth % group != 0:
             self._step(left, left_step, right, steps * group, depth % group)
-
-    def _prefetch(self, ahead: Ahead, k: Dim, count: int) -> None:
-        for line in range(-int(-ahead.lines * count // 1)):
-            (ahead.start + k * ahead.step + line * CACHE_LINE // ahead.start.dtype.size).prefetch(2)
 
     def _step(self, left: Sequence[Pointer], step: Dim, right: Callable[[Dim], Sequence[Expr]], k: Dim, n: Dim) -> None:
         group = self.dot.depth
@@ -113,4 +115,9 @@ def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int])
 
 def best_tile(target: Target, rows: int, vectors: int, tallest: int = _TALLEST) -> tuple[int, int]:
     shapes = [(m, n) for m, n in tile_shapes(target, tallest) if m <= rows and n <= vectors]
-    return min(shapes, key=lambda shape: (step_cycles(target, rows, vectors, shape), -shape[0]))
+
+    def cost(shape: tuple[int, int]) -> tuple[float, int]:
+        """A narrow last panel also makes tasks uneven."""
+        return step_cycles(target, rows, vectors, shape) * (1.03 if vectors % shape[1] else 1), -shape[0]
+
+    return min(shapes, key=cost)

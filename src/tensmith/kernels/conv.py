@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tensmith.compute.tensor import Tensor, unflatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
-from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product
+from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product, widths
 from tensmith.kernels.contraction import TALLEST_OPEN, best_tile, step_cycles
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
@@ -68,12 +69,14 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         split = split_product(target, pixels, columns, depth, window.taps, (rows, vectors * lanes))
         width = problem.likely(problem.output.shape[-1])
         staged_row = 4 * depth * problem.op.groups * width * window.strides[-1]
-        pieces = -(-staged_row * (window.reach[0] + 1) // (target.l2 // 4)) if window.taps > 1 else 1
-        task_width = -(-width // pieces) if pieces > 1 else 0
+        pieces = -(-staged_row * (window.reach[0] + 1) // (target.l2 // 2)) if problem.output.rank > 3 else 1
+        task_width = -(-width // pieces) if pieces > 1 and window.taps > 1 else 0
+        halo = window.reach[0] // window.strides[0] * (task_width or width if problem.output.rank > 3 else 1)
+        task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
         unroll = depth if depth <= 4 else 2
         block = depth_block(target, depth, window.taps, vectors * lanes)
         channels = split.columns if problem.op.groups == 1 else max(columns, 4 * lanes)
-        return ConvConfig(rows, vectors, block, unroll, True, wrap, split.rows, task_width, channels, split.by_rows)
+        return ConvConfig(rows, vectors, block, unroll, True, wrap, task_pixels, task_width, channels, split.by_rows)
 
     @staticmethod
     def _tile(problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:
@@ -81,9 +84,13 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         if not all(isinstance(size, int) for size in problem.output.shape[2:]):
             return best_tile(target, 60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
         assert isinstance(width, int)
-        if problem.op.window.taps == 1 and set(problem.op.window.strides) == {1}:
-            return best_tile(target, pixels, vectors), True
-        straight, wrapped = best_tile(target, width, vectors), best_tile(target, pixels, vectors, _TALLEST_SCATTERED)
+        if _is_pointwise(problem.op):
+            straight = wrapped = best_tile(target, pixels, vectors)
+        else:
+            straight, wrapped = (
+                best_tile(target, width, vectors),
+                best_tile(target, pixels, vectors, _TALLEST_SCATTERED),
+            )
         by_line = step_cycles(target, width, vectors, straight) * pixels / width
         return (straight, False) if by_line <= 1.02 * step_cycles(target, pixels, vectors, wrapped) else (wrapped, True)
 
@@ -95,7 +102,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
             "unroll": sorted({1, 2, 4, default.unroll}),
             "wrap": [False, True],
             "task_pixels": shares(pixels, width if problem.output.rank > 3 else 1, [default.task_pixels]),
-            "task_width": [*sorted({default.task_width, *(n for n in (32, 64, 128) if 2 * n <= width)} - {0}), 0],
+            "task_width": widths([problem.likely(n) for n in problem.output.shape[2:]], default.task_width),
             "task_channels": shares(columns * problem.op.groups, lanes, [default.task_channels]),
             "by_pixels": [False, True],
         }
@@ -137,7 +144,11 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
 
     def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
         window, groups, pixels = self.op.window, self._groups(region[1]), (region[0], *region[2:])
-        outer, inner = ((), pixels) if self.config.wrap else (pixels[:-1], pixels[-1:])
+        outer, inner = (
+            ((), pixels)
+            if self.config.wrap or self._runs_on(region, source, output.view)
+            else (pixels[:-1], pixels[-1:])
+        )
 
         def pixel(line: Dim, row: Dim) -> list[Dim]:
             offsets = (*unflatten(line, [s.size for s in outer]), *unflatten(row, [s.size for s in inner]))
@@ -165,6 +176,12 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
             columns = region[1] if self.op.groups == 1 else Span.whole(self.columns)
             self.product.multiply(left, self._right(operands, group, columns, scratch), columns, results, scratch)
 
+    def _runs_on(self, region: Region, *views: View) -> bool:
+        """Whether the region's pixels are evenly spaced in each view, so that wrapping costs nothing."""
+        axes = [axis for axis in (0, *range(2, len(region))) if region[axis].size != 1]
+        pairs = [(view.stride(a), view.stride(b), region[b].size) for view in views for a, b in pairwise(axes)]
+        return _is_pointwise(self.op) and all(inner is not None and outer == inner * n for outer, inner, n in pairs)
+
     def _right(self, operands: Operands, group: Dim, columns: Span, scratch: Scratch) -> Right:
         product, window, weights = self.product, self.op.window, operands.inputs[1]
         if self.problem.constant[1]:
@@ -177,3 +194,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
 
         matrix = Tensor((window.taps, self.depth, self.columns), weights.dtype, element)
         return product.staged(matrix, columns, scratch, group)
+
+
+def _is_pointwise(op: Conv) -> bool:
+    return op.window.taps == 1 and set(op.window.strides) == {1}

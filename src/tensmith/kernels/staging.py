@@ -8,10 +8,12 @@ chain, by the kernel before it.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
 from tensmith import sym
+from tensmith.codegen.subnormals import flushing_subnormals
 from tensmith.compute.regions import Region, Span, Tiling, whole
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor
@@ -25,6 +27,7 @@ from tensmith.sym import Dim
 
 
 class RegionKernel(Kernel[O, C]):
+    single_epilogue = True
     channelwise: ClassVar[bool] = False  # each output channel needs only the input channel of the same number
 
     def tiling(self) -> Tiling:
@@ -61,10 +64,12 @@ class Stage:
     producer: Stage | None = None
 
     def launch(self) -> Launch:
-        everything = whole(self.kernel.problem.output.shape)
+        problem = self.kernel.problem
+        everything, flushes = whole(problem.output.shape), problem.output.dtype == float32 and len(problem.inputs) > 1
 
         def body(task: Dim, scratch: Scratch) -> None:
-            self._compute(self.tiling.tile(everything, task), self.operands.outputs[0], scratch)
+            with flushing_subnormals(self.kernel.target) if flushes else nullcontext():
+                self._compute(self.tiling.tile(everything, task), self.operands.outputs[0], scratch)
 
         return Launch(self.tiling.count(everything), body)
 

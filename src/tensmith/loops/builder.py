@@ -15,6 +15,7 @@ from tensmith.loops.expr import Expr, Operand, Var, as_dim, as_expr, equal, offs
 from tensmith.sym import Dim, Symbol
 
 _block: ContextVar[list[ir.Statement]] = ContextVar("block")
+_exits: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("exits", default=())
 
 
 def _emit(statement: ir.Statement) -> None:
@@ -127,7 +128,20 @@ def call_void(callee: str | Expr, *args: Operand) -> None:
     _emit(ir.Call(None, callee, tuple(map(as_expr, args))))
 
 
+@contextmanager
+def on_leaving(action: Callable[[], None]) -> Iterator[None]:
+    """Traces `action` at the end of the block, and before each return from inside it."""
+    token = _exits.set((action, *_exits.get()))
+    try:
+        yield
+    finally:
+        _exits.reset(token)
+    action()
+
+
 def return_(value: Expr) -> None:
+    for action in _exits.get():
+        action()
     _emit(ir.Return(value))
 
 

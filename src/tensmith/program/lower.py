@@ -17,6 +17,7 @@ from tensmith.plan import Plan, Step
 from tensmith.plan.ir import fingerprint
 from tensmith.program import ir
 from tensmith.program.ir import Allocate, Argument, Buffer, Instruction, Place, Program
+from tensmith.program.sharing import overwritten, reshaped_outputs
 from tensmith.program.tasks import Stored, Task, Temporary, Traced, Tracer
 from tensmith.program.weights import Weights
 from tensmith.runtime.artifact import KernelInfo
@@ -41,6 +42,8 @@ class _Lowering:
         self.tracer, self.weights = Tracer(plan.target), Weights()
         self.places: dict[Value, Place] = {}
         self.layouts: dict[Value, Layout] = {}
+        self.overwritten: dict[Value, Value] = {}
+        self.free_reshapes: set[Value] = set()
         self.sites, self.clocks = ["the inputs"], list[KernelInfo]()
         self.known = sym.free(*(n for value in graph.inputs for n in value.shape))
         self.checks: list[ir.Require] = []
@@ -69,6 +72,10 @@ class _Lowering:
     def _graph(self, graph: Graph, steps: Sequence[Step], results: Sequence[Place]) -> None:
         """Leaves the graph's outputs in `results`, in row-major order: directly, where their layout allows."""
         destinations = dict(zip(graph.outputs, results, strict=True))
+        reshaped = reshaped_outputs(graph, steps)
+        destinations |= {source: destinations[value] for source, value in reshaped.items()}
+        self.free_reshapes.update(reshaped.values())
+        self.overwritten |= {new: old for new, old in overwritten(graph, steps).items() if old not in destinations}
         for step in steps:
             self._step(graph, step, destinations)
         for value, place in zip(graph.outputs, results, strict=True):
@@ -84,7 +91,7 @@ class _Lowering:
             if group.layout:
                 self.layouts[value] = group.layout
             direct = not group.layout or group.layout.is_row_major(value.shape)
-            self.places[value] = destinations[value] if direct and value in destinations else Buffer()
+            self.places[value] = destinations[value] if direct and value in destinations else self._buffer(value)
         match anchor.op:
             case ReadSizes():
                 self.block.append(ir.LoadSizes(anchor.op.symbols, self._dense(anchor.inputs[0]), self._site(anchor)))
@@ -94,6 +101,9 @@ class _Lowering:
                 self._repeat(anchor, anchor.op, group.subplans[0])
             case _:
                 self._kernel(graph, step, anchor, outputs)
+
+    def _buffer(self, value: Value) -> Place:
+        return self.places[self.overwritten[value]] if value in self.overwritten else Buffer()
 
     def _site(self, description: object) -> int:
         self.sites.append(str(description))
@@ -138,8 +148,10 @@ class _Lowering:
         self.block.append(ir.Run(name, task.count, task.scratch, tuple(places), tuple(sizes), site, clock))
 
     def _kernel(self, graph: Graph, step: Step, anchor: Node, outputs: Sequence[Value]) -> None:
-        traced, values = self.tracer.step(graph, step, self.layouts)
         self.clocks.append(_describe(graph, step, self.known))
+        if not self.free_reshapes.isdisjoint(outputs):
+            return
+        traced, values = self.tracer.step(graph, step, self.layouts)
         names = dict.fromkeys(self.clocks[-1].nodes)
         site = self._site(anchor if len(names) < 2 else f"one of the nodes {', '.join(map(repr, names))}")
         temporaries: dict[Temporary, Buffer] = {}

@@ -142,7 +142,9 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
                 for at, value in grid.items():
                     inputs.at(geometry.position(at), tile, flatten(phase, phases) * run + start).store(value, mask)
 
-    def _multiply(self, weights: Pointer, inputs: View, tiles: Dim, columns: Span, sums: View, scratch: Scratch) -> None:
+    def _multiply(
+        self, weights: Pointer, inputs: View, tiles: Dim, columns: Span, sums: View, scratch: Scratch
+    ) -> None:
         def put(line: Dim, tile: Dim, column: Dim, value: Expr, active: Dim) -> None:
             sums.at(position, tile, column - columns.start).store(value)
 
@@ -156,7 +158,10 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
         geometry, cut, span = self.geometry, Cut(self.config.rows), Span.whole(tiles)
         lines, step = geometry.positions // geometry.transforms[-1].size, math.prod(geometry.taps) * self.lanes
         with loop(geometry.depth // self.block) as block, loop(cut.count(span)) as number:
-            rows, start = cut.piece(span, number), weights + (column // self.lanes * geometry.depth + block * self.block) * step
+            rows, start = (
+                cut.piece(span, number),
+                weights + (column // self.lanes * geometry.depth + block * self.block) * step,
+            )
             share = sym.ceil_div(step, lines * cut.count(span))
             for height in cases(rows.size, range(1, self.config.rows + 1)):
                 for line in range(lines):
@@ -165,13 +170,23 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
                     self._late_line(line, start, inputs, block, rows.start, height, sums, ahead)
 
     def _late_line(
-        self, line: int, weights: Pointer, inputs: View, block: Dim, first: Dim, height: int, sums: View, ahead: Ahead | None
+        self,
+        line: int,
+        weights: Pointer,
+        inputs: View,
+        block: Dim,
+        first: Dim,
+        height: int,
+        sums: View,
+        ahead: Ahead | None,
     ) -> None:
         """One row of positions, each with a register tile of its own, over one block of the sum."""
         geometry, lanes, taps = self.geometry, self.lanes, math.prod(self.geometry.taps)
         down, across = (transforms(1, 1), *geometry.transforms)[-2:]
         tiles = {line * across.size + j: Tile(FLOAT_DOT, lanes, height, 1) for j in range(across.size)}
-        totals = [(position, sums.at(position, first + m, 0), total) for position in tiles for m, _, total in tiles[position]]
+        totals = [
+            (position, sums.at(position, first + m, 0), total) for position in tiles for m, _, total in tiles[position]
+        ]
         with when(e.less(0, block)):
             for _, place, total in totals:
                 total.set(place.load(lanes))
@@ -181,7 +196,9 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
             window, width = [(weights + (k * taps + tap) * lanes).load(lanes) for tap in range(taps)], geometry.taps[-1]
             row = [times((down.weights[line],), window[j::width])[0] for j in range(width)]
             for (position, tile), weight in zip(tiles.items(), times(across.weights, row), strict=True):
-                tile.add([inputs.at(position, first + m, block * self.block + k).load() for m in range(height)], [weight])
+                tile.add(
+                    [inputs.at(position, first + m, block * self.block + k).load() for m in range(height)], [weight]
+                )
         last = e.equal(block, geometry.depth // self.block - 1)
         for position, place, total in totals:
             scale = float(down.scales[line] * across.scales[position % across.size])
@@ -192,7 +209,9 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
         with tiles.each() as (tile, image, corner), loop(sym.ceil_div(columns.size, lanes)) as vector:
             first, active = columns.start + vector * lanes, sym.minimum(columns.size - vector * lanes, lanes)
             matrices = [t.outputs for t in geometry.transforms]
-            grid = along_each_axis(matrices, lambda at: sums.at(geometry.position(at), tile, vector * lanes).load(lanes))
+            grid = along_each_axis(
+                matrices, lambda at: sums.at(geometry.position(at), tile, vector * lanes).load(lanes)
+            )
             # Between them the corners take in every position, and x - x is NaN for any x that is not finite.
             corners = dict.fromkeys(product(*((0, m - 1) for m in geometry.tile)))
             total = reduce(Expr.__add__, map(grid.__getitem__, corners))

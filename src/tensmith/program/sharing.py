@@ -1,0 +1,59 @@
+"""Finds values that can live in another value's memory."""
+
+from collections.abc import Iterator, Sequence
+
+from tensmith.compute.view import Layout
+from tensmith.graph import Graph, Kind, Value
+from tensmith.kernels import overwrites_safely
+from tensmith.ops.views import Reshape
+from tensmith.plan import Step
+
+
+def _result(graph: Graph, step: Step) -> Value | None:
+    group = step.groups[-1]
+    return graph.nodes[group.nodes[-1]].outputs[0] if graph.nodes[group.anchor].op.kind != Kind.OPAQUE else None
+
+
+def _layouts(graph: Graph, steps: Sequence[Step]) -> dict[Value, Layout]:
+    """Of the values that kernels with an index expression store."""
+    results = ((_result(graph, step), step.groups[-1].layout) for step in steps)
+    return {value: layout or Layout.row_major(value.rank) for value, layout in results if value}
+
+
+def reshaped_outputs(graph: Graph, steps: Sequence[Step]) -> dict[Value, Value]:
+    """Outputs that only reshape a row-major value, by that value. It can be computed straight into the output."""
+    layouts, found = _layouts(graph, steps), dict[Value, Value]()
+    for value in graph.outputs:
+        if isinstance(value.op, Reshape) and (source := value.inputs[0]) in layouts and source not in graph.outputs:
+            if layouts[source].is_row_major(source.shape):
+                found.setdefault(source, value)
+    return found
+
+
+def overwritten(graph: Graph, steps: Sequence[Step]) -> dict[Value, Value]:
+    """Results that can replace a residual which dies in their epilogue. That saves fetching a second buffer to write."""
+    layouts, last_read = _layouts(graph, steps), dict[Value, Step]()
+    for step in steps:
+        last_read |= {x: step for group in step.groups for i in group.nodes for x in graph.nodes[i].inputs}
+    found = {}
+    for step in steps:
+        if (result := _result(graph, step)) is not None:
+            for x in _read_in_step(graph, step):
+                alike = x in layouts and (x.type, layouts[x]) == (result.type, layouts[result])
+                if alike and last_read[x] is step and x not in graph.outputs:
+                    found[result] = x
+    return found
+
+
+def _read_in_step(graph: Graph, step: Step) -> Iterator[Value]:
+    """Values that only the epilogue reads, so that an element is read just before its place is written, and not after."""
+    group = step.groups[-1]
+    if group.choice is None or not overwrites_safely(group.choice):
+        return
+    nodes = [graph.nodes[i] for member in step.groups for i in member.nodes]
+    epilogue = [graph.nodes[group.anchor]]
+    for node in (graph.nodes[i] for i in group.nodes if i > group.anchor):
+        if any(x.node in epilogue for x in node.inputs):
+            epilogue.append(node)
+    elsewhere = {x for node in nodes if node not in epilogue[1:] for x in node.inputs}
+    yield from (x for node in epilogue[1:] for x in node.inputs if x not in elsewhere and x.node not in nodes)

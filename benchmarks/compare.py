@@ -26,12 +26,13 @@ from rich.console import Console
 from rich.table import Table
 from second_suite import SECOND_SUITE
 from timing import alternate, timed
+from variety import VARIETY
 
 import tensmith
 from tensmith.target import available_cores
 
-BENCHMARKS = SUITE | SECOND_SUITE
-GROUPS = {"first": SUITE, "second": SECOND_SUITE, "all": BENCHMARKS}
+BENCHMARKS = SUITE | SECOND_SUITE | VARIETY
+GROUPS = {"first": SUITE, "second": SECOND_SUITE, "variety": VARIETY, "all": BENCHMARKS}
 OURS, PEERS = ("untuned", "tuned"), ("onnxruntime", "openvino")
 
 
@@ -54,7 +55,8 @@ class Result:
             *(f"{self.ms[name]:.2f}" if name in self.ms else "-" for name in OURS + PEERS),
             *(" / ".join(f"{peer / ms:.2f}" for ms in ours) for peer in (self.ms["onnxruntime"], faster_peer)),
             " / ".join(f"{self.gflop / ms * 1e3 / self.peak_gflops:.0%}" for ms in ours),
-            f"{self.error:.0e}" + ("" if self.error <= tolerance(self.model) else " WRONG"), f"{self.compile_seconds:.1f}",
+            f"{self.error:.0e}" + ("" if self.error <= tolerance(self.model) else " WRONG"),
+            f"{self.compile_seconds:.1f}",
         ]  # fmt: skip
 
     @property

@@ -81,7 +81,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
     @staticmethod
     def _tile(problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:
         target, width = problem.target, problem.output.shape[-1]
-        if not all(isinstance(size, int) for size in problem.output.shape[2:]):
+        if not all(isinstance(size, int) and size for size in problem.output.shape[2:]):
             return best_tile(target, 60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
         assert isinstance(width, int)
         if _is_pointwise(problem.op):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tensmith import sym
@@ -90,7 +90,7 @@ class Stage:
         view = buffer.placed_at(tuple(span.start for span in needed), tensor.shape)
         inside = tuple(s.within(n) if pads else s for s, n, pads in zip(needed, tensor.shape, padded, strict=True))
         with scratch.unless_held(*(dim for span in needed for dim in (span.start, span.size))):
-            self._pad(view, needed, inside)
+            self._pad(buffer, needed, inside)
             self._produce(view, inside, scratch)
         return view
 
@@ -99,13 +99,16 @@ class Stage:
         sizes = self.operands.inputs[0].shape
         return [not (sym.nonnegative(s.start) and sym.at_most(s.stop, n)) for s, n in zip(reach, sizes, strict=True)]
 
-    def _pad(self, view: View, needed: Region, inside: Region) -> None:
-        padding = Tensor(view.shape, view.dtype, lambda _: self.kernel.padding())
+    def _pad(self, buffer: View, needed: Region, inside: Region) -> None:
+        """By the buffer's own indices: a schedule relies on an index being within its tensor, and padding is not."""
+        padding = Tensor(buffer.shape, buffer.dtype, lambda _: self.kernel.padding())
+        inside = tuple(replace(x, start=x.start - outer.start) for x, outer in zip(inside, needed, strict=True))
+        needed = tuple(replace(span, start=0) for span in needed)
         for axis, (outer, inner) in enumerate(zip(needed, inside, strict=True)):
             for start, stop in ((outer.start, inner.start), (inner.stop, outer.stop)):
                 if stop != start and sym.possible_values(stop - start) != [0]:
                     slab = (*inside[:axis], Span(start, stop - start, outer.most), *needed[axis + 1 :])
-                    fill(padding, view, slab, self.kernel.target.lanes(float32))
+                    fill(padding, buffer, slab, self.kernel.target.lanes(float32))
 
     def _produce(self, view: View, region: Region, scratch: Scratch) -> None:
         filled = TRUE

@@ -151,7 +151,8 @@ class _Run:
             case ir.Allocate() if (slot := self.slots[x.buffer]).late:
                 self.late[slot].set(self._reserve(_FIRST_LATE + self.arenas.index(slot), x.size, x.keep))
             case ir.Run():
-                with self._timing(x.clock):
+                # The size of an empty launch's scratch means nothing, and may be negative.
+                with self._timing(x.clock), b.when(e.less(0, x.tasks)):
                     self._launch(x)
             case ir.Copy():
                 destination = e.offset_by(self._address(x.destination), x.offset)

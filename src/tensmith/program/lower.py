@@ -21,7 +21,7 @@ from tensmith.program.sharing import overwritten, reshaped_outputs
 from tensmith.program.tasks import Stored, Task, Temporary, Traced, Tracer
 from tensmith.program.weights import Weights
 from tensmith.runtime.artifact import KernelInfo
-from tensmith.sym import Dim, Symbol
+from tensmith.sym import Dim, Shape, Symbol
 
 MOST_ELEMENTS = 2**40  # in one tensor; far below where sizes in bytes overflow
 
@@ -48,7 +48,7 @@ class _Lowering:
         self.known = sym.free(*(n for value in graph.inputs for n in value.shape))
         self.checks: list[ir.Require] = []
         self.block: list[Instruction] = []
-        self.required: set[str] = set()
+        self.required: set[tuple[str, Shape]] = set()
         self.depth = 0
 
     def program(self) -> Program:
@@ -72,7 +72,7 @@ class _Lowering:
     def _graph(self, graph: Graph, steps: Sequence[Step], results: Sequence[Place]) -> None:
         """Leaves the graph's outputs in `results`, in row-major order: directly, where their layout allows."""
         destinations = dict(zip(graph.outputs, results, strict=True))
-        reshaped = reshaped_outputs(graph, steps)
+        reshaped = reshaped_outputs(graph, steps, frozenset() if self.depth else self.known)
         destinations |= {source: destinations[value] for source, value in reshaped.items()}
         self.free_reshapes.update(reshaped.values())
         self.overwritten |= {new: old for new, old in overwritten(graph, steps).items() if old not in destinations}
@@ -113,11 +113,11 @@ class _Lowering:
         """Checks that the inputs' shapes decide are made before anything runs."""
         given = [x.type for x in node.outputs if sym.free(*x.shape).isdisjoint(node.op.binds)]
         for requirement in (*node.op.requires(*(x.type for x in node.inputs)), *_size_limits(given)):
-            if not e.truth(requirement.condition) and requirement.problem not in self.required:
-                self.required.add(requirement.problem)
-                used = sym.free(*(x.dim for x in e.postorder(requirement.condition) if isinstance(x, e.Index)))
+            dims = tuple(x.dim for x in e.postorder(requirement.condition) if isinstance(x, e.Index))
+            if not e.truth(requirement.condition) and (requirement.problem, dims) not in self.required:
+                self.required.add((requirement.problem, dims))
                 check = ir.Require(requirement.condition, self._site(f"{requirement.problem}, at {node}"))
-                if self.depth == 0 and used <= self.known:
+                if self.depth == 0 and sym.free(*dims) <= self.known:
                     self.checks.append(check)
                 else:
                     self.block.append(check)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from tensmith import sym
 from tensmith.compute.view import Layout
 from tensmith.graph import Graph, Kind, Value
 from tensmith.kernels import overwrites_safely
 from tensmith.ops.views import Reshape
 from tensmith.plan import Step
+from tensmith.sym import Symbol
 
 
 def _result(graph: Graph, step: Step) -> Value | None:
@@ -20,12 +22,16 @@ def _layouts(graph: Graph, steps: Sequence[Step]) -> dict[Value, Layout]:
     return {value: layout or Layout.row_major(value.rank) for value, layout in results if value}
 
 
-def reshaped_outputs(graph: Graph, steps: Sequence[Step]) -> dict[Value, Value]:
-    """Outputs that only reshape a row-major value, by that value. It can be computed straight into the output."""
+def reshaped_outputs(graph: Graph, steps: Sequence[Step], checked: frozenset[Symbol]) -> dict[Value, Value]:
+    """Outputs that only reshape a row-major value, by that value. It can be computed straight into the output.
+
+    It has to be known by then that it fits. Requirements on the `checked` sizes are met before anything runs.
+    """
     layouts, found = _layouts(graph, steps), dict[Value, Value]()
     for value in graph.outputs:
         if isinstance(value.op, Reshape) and (source := value.inputs[0]) in layouts and source not in graph.outputs:
-            if layouts[source].is_row_major(source.shape):
+            fits = source.type.size == value.type.size or sym.free(*source.shape, *value.shape) <= checked
+            if fits and all(layouts[x].is_row_major(x.shape) for x in (source, value)):
                 found.setdefault(source, value)
     return found
 

@@ -75,7 +75,7 @@ class SpecializingModel(Model):
     def profile(
         self, inputs: Feeds | None = None, *, sizes: Mapping[str, int] | None = None, **options: Any
     ) -> Profile:
-        model, feeds = self._build_for(self._feeds(inputs, sizes))
+        model, feeds = self._build_for(self.timing_inputs(inputs, sizes))
         return model.profile(feeds, **options)
 
     def _build_for(self, inputs: Feeds) -> tuple[Model, dict[str, Array]]:

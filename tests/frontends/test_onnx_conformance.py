@@ -3,6 +3,7 @@
 import os
 import random
 import runpy
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -21,13 +22,14 @@ CASES_IN_A_SHARE = None if os.environ.get("TENSMITH_ALL_CASES") else 25
 AMBIGUOUS = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
+@cache
 def supported_names():
     return sorted(name for name, case in all_cases().items() if name != AMBIGUOUS and not find_unsupported(case.model))
 
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_supported_cases_pass(share):
-    names = supported_names()
+    names = list(supported_names())
     random.Random(0).shuffle(names)
     for name in names[share::SHARES][:CASES_IN_A_SHARE]:
         try:

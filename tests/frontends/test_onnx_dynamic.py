@@ -133,6 +133,15 @@ def test_a_loop_that_grows_a_value_and_stops_itself():
     assert_one_build_matches(model(graph), *((floats(n), np.int64(most), np.bool_(go)) for n, most, go in cases))
 
 
+def test_nested_loops_with_the_trip_number_as_a_vector():
+    graph = """(int64 n, bool go, int64[1] start) => (y) { y = Loop(n, go, start) <
+        body = outer (int64[1] i, bool c, int64[1] a) => (c, int64[1] b) { b = Loop(i, go, a) <
+            body = inner (int64[1] j, bool d, int64[?] u) => (d, int64[?] v) { w = Concat<axis=0>(u, i, j) v = ReduceSum(w) }> }> }"""
+    assert ts.compile(model(graph))(np.int64(5), np.True_, ints(1)) == 1 + sum(
+        i + j for i in range(5) for j in range(i)
+    )
+
+
 def test_a_scan_along_other_axes_and_backwards():
     graph = """(float[n] start, float[n,t] x) => (last, all) { last, all = Scan(start, x) <
         num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1],

@@ -19,10 +19,11 @@ from onnx import (
     helper,
 )
 
+from tensmith import ops
 from tensmith.dtypes import Array
 from tensmith.errors import ModelError, UnsupportedError
 from tensmith.frontends.onnx.files import OnnxFile, OnnxSource, read_onnx
-from tensmith.frontends.onnx.inputs import add_inputs, fed_inputs
+from tensmith.frontends.onnx.inputs import add_inputs, declared_shape, fed_inputs
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.registry import CONVERTERS, Node
 from tensmith.frontends.onnx.schemas import Opsets, domain_of, find_schema, read_opsets
@@ -98,10 +99,15 @@ class _Importer:
         return [output for output in outputs if output]
 
     def _subgraph(self, graph: GraphProto, outer: _Scope, *arguments: Value) -> list[Value]:
-        names = [x.name for x in (graph.input if len(graph.input) == len(arguments) else fed_inputs(graph))]
-        if len(names) != len(arguments):
-            raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {len(arguments)}")
-        return self.graph(graph, outer, dict(zip(names, arguments, strict=True)))
+        params = graph.input if len(graph.input) == len(arguments) else fed_inputs(graph)
+        if len(params) != len(arguments):
+            raise ModelError(f"its subgraph takes {len(params)} inputs, but is given {len(arguments)}")
+        inputs = {
+            # A loop's body may declare the trip number and the condition as vectors of one element.
+            param.name: ops.reshape(value, [1]) if not value.shape and declared_shape(param) == [1] else value
+            for param, value in zip(params, arguments, strict=True)
+        }
+        return self.graph(graph, outer, inputs)
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         for node in in_order(nodes):

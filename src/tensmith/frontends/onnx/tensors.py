@@ -67,7 +67,6 @@ class TensorReader:
         if math.prod(shape) > _MOST_SPARSE:
             raise UnsupportedError(f"a sparse tensor of shape {shape} is too large to store densely")
         dense, indices = np.zeros(shape, dtype.numpy), self.read(tensor.indices)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = self.read(
-            tensor.values
-        )
+        positions = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+        dense.flat[positions] = self.read(tensor.values)
         return dense

@@ -27,6 +27,7 @@ from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, bind, loop, otherwise, when
 from tensmith.loops.expr import Expr
+from tensmith.loops.vectors import lane_mask
 from tensmith.ops.broadcast import broadcast_index
 from tensmith.ops.fused_attention import Attention
 from tensmith.ops.products import Matmul
@@ -176,7 +177,7 @@ class _Head:
             left = Left(lambda _, channel: values.at(block.start, channel), self.depth, values.stride(0) or 0)
             right = Right(lambda *_: scores, width)
             kernel.product(block.size).multiply(left, right, columns, Results(state.add), scratch)
-        state.finish(kernel.op.zero_nan, self.key_count)
+        state.finish(kernel.op.zero_nan, self.queries.size, values)
         result = self._for_any_head(state.sums, (1, 0), columns, Span.whole(self.depth), self.depth)
         self._fill(
             self.operands.epilogue(result.tensor()), self.operands.outputs[0], self.queries, Span.whole(self.depth)
@@ -236,11 +237,21 @@ class _State:
         place = self.sums + channel * self.width + at
         place.store(e.fma(place.load(self.lanes), (self.shrink + at).load(self.lanes), value))
 
-    def finish(self, zero_nan: bool, keys: Dim) -> None:
+    def finish(self, zero_nan: bool, queries: Dim, values: View) -> None:
         with self._each_vector() as at:
             total = (self.total + at).load(self.lanes)
-            scale = e.select(e.equal(total, 0) & (e.TRUE if zero_nan else e.equal(keys, 0)), 1, 1 / total)
+            scale = e.select(e.equal(total, 0) & (e.TRUE if zero_nan else e.equal(values.shape[0], 0)), 1, 1 / total)
             with loop(self.depth) as channel:
                 place = self.sums + channel * self.width + at
-                result = place.load(self.lanes) * scale
-                place.store(e.select(e.is_nan(total), 0, result) if zero_nan else result)
+                place.store(place.load(self.lanes) * scale)
+            if zero_nan:
+                spoilt, real = e.is_nan(total), lane_mask(queries - at, self.lanes)
+                self._weigh_by_zero(at, spoilt if real is None else spoilt & real, values)
+
+    def _weigh_by_zero(self, at: Dim, queries: Expr, values: View) -> None:
+        """The result is zero, unless a value is not finite."""
+        with when(e.any_lane(queries)), loop(self.depth) as channel:
+            total, place = Register(e.const(0, float32)), self.sums + channel * self.width + at
+            with loop(values.shape[0]) as key:
+                total.set(total.get() + values.at(key, channel).load() * 0.0)
+            place.store(e.select(queries, total.get(), place.load(self.lanes)))

@@ -81,4 +81,4 @@ def _is_channelwise(member: Member | None) -> bool:
 def _can_feed(producer: Member, consumer: Member) -> bool:
     kernels = (producer.kernel, consumer.kernel)
     windowed = {isinstance(kernel, WindowedKernel) for kernel in kernels}
-    return all(isinstance(kernel, RegionKernel) for kernel in kernels) and len(windowed) == 1
+    return all(isinstance(k, RegionKernel) and 0 not in k.problem.output.shape for k in kernels) and len(windowed) == 1

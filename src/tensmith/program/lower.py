@@ -9,7 +9,7 @@ from tensmith import sym
 from tensmith.compute.view import Layout
 from tensmith.dtypes import float64, int64
 from tensmith.errors import ConfigError, UnsupportedError
-from tensmith.graph import Graph, Node, TensorType, Value
+from tensmith.graph import Graph, Kind, Node, TensorType, Value
 from tensmith.graph.op import Requirement
 from tensmith.loops import expr as e
 from tensmith.ops.control import If, Loop, ReadSizes
@@ -103,6 +103,8 @@ class _Lowering:
                 self._kernel(graph, step, anchor, outputs)
 
     def _buffer(self, value: Value) -> Place:
+        if value.op and value.op.in_place:
+            return self.places[value.inputs[0]]
         return self.places[self.overwritten[value]] if value in self.overwritten else Buffer()
 
     def _site(self, description: object) -> int:
@@ -150,6 +152,9 @@ class _Lowering:
     def _kernel(self, graph: Graph, step: Step, anchor: Node, outputs: Sequence[Value]) -> None:
         self.clocks.append(_describe(graph, step, self.known))
         if not self.free_reshapes.isdisjoint(outputs):
+            return
+        if anchor.op.kind != Kind.OPAQUE and 0 in outputs[0].shape:
+            self._allocate(self.places[outputs[0]], 0)
             return
         traced, values = self.tracer.step(graph, step, self.layouts)
         names = dict.fromkeys(self.clocks[-1].nodes)

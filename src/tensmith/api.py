@@ -15,7 +15,7 @@ from tensmith.errors import InputError
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
 from tensmith.model import Model, Sizes
-from tensmith.runtime.executable import check_threads
+from tensmith.runtime.executable import Feeds, check_threads
 from tensmith.target import Target, get_target
 
 if TYPE_CHECKING:
@@ -68,7 +68,9 @@ def tune(
     log: File | None = None,
     *,
     sizes: Sizes | Sequence[Sizes] | None = None,
+    inputs: Feeds | None = None,
     progress: Callable[[Progress], object] | None = None,
+    report: File | None = None,
     shapes: Shapes | None = None,
     target: str | Target = "host",
     threads: int | None = None,
@@ -82,16 +84,31 @@ def tune(
         budget: Seconds for all of it.
         log: A file to resume from and append to. Give it to `compile` as `records` to get the same model again.
         sizes: Where to measure open dimensions: their sizes by name, or several such dicts.
+        inputs: Inputs by name to time the model with, where made-up ones will not do. They replace `sizes`.
         progress: Called now and then with how far the tuning has come.
+        report: An HTML file to describe the run in.
     """
     started = time.monotonic()
     from tensmith.autotune import tune_graph  # compiling does without it
+    from tensmith.autotune.report import check_report, write_report
 
+    if report is not None:
+        check_report(report)
     machine = checked_target(target, threads, precision)
     graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
     tuning = tune_graph(
-        graph, machine, budget=budget, log=log, records=records, sizes=sizes, progress=progress, started=started
+        graph,
+        machine,
+        budget=budget,
+        log=log,
+        records=records,
+        sizes=sizes,
+        inputs=inputs,
+        progress=progress,
+        started=started,
     )
+    if report is not None:
+        write_report(tuning, report)
     return Model(tuning.artifact, machine.cores)
 
 

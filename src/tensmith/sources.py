@@ -50,6 +50,8 @@ def is_onnx(model: object) -> bool:
         return False
     if isinstance(model, str):
         return os.path.isfile(model)  # noqa: PTH113 (Path raises for a name that is too long)
+    if (files := sys.modules.get("tensmith.frontends.onnx.files")) and isinstance(model, files.OnnxFile):
+        return True
     onnx = sys.modules.get("onnx")  # slow to load, and whoever has a ModelProto has loaded it
     return isinstance(model, os.PathLike | bytes) or (onnx is not None and isinstance(model, onnx.ModelProto))
 

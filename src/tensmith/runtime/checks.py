@@ -8,6 +8,7 @@ import numpy as np
 from tensmith.dtypes import Array
 from tensmith.errors import InputError
 from tensmith.runtime.artifact import Artifact, TensorSpec
+from tensmith.runtime.dlpack import from_dlpack
 from tensmith.sym import LARGEST
 
 Shape = tuple[int, ...]
@@ -55,7 +56,7 @@ def _as_array(spec: TensorSpec, value: Any) -> Array:
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return from_dlpack(value)
         array = np.asarray(value)
         if isinstance(value, int | float | list | tuple) and (
             array.size == 0 or spec.dtype.kind in _LITERALS.get(array.dtype.kind, ())

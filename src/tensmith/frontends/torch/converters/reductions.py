@@ -1,0 +1,107 @@
+"""Reductions, scans and sorting."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+from tensmith import ops, sym
+from tensmith.compute.tensor import Combine
+from tensmith.dtypes import bool_, int64
+from tensmith.frontends.torch.registry import Call, converter
+from tensmith.graph import Value
+from tensmith.sym import Dim
+
+Axes = int | Sequence[int] | None
+Extreme = Literal["min", "max"]
+
+
+def _axes(x: Value, dim: Axes) -> Sequence[int]:
+    """No axes mean all of them, and a scalar may be reduced along axis 0."""
+    return [dim] if isinstance(dim, int) and x.rank else dim if dim and x.rank else range(x.rank)  # type: ignore[return-value]
+
+
+def _operand(call: Call, x: Value) -> Value:
+    return ops.widen(ops.cast(x, call.dtype))
+
+
+def _reduce(
+    combine: Combine, call: Call, x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    return ops.reduce(combine, _operand(call, x), _axes(x, dim), keepdim)
+
+
+def _position(extreme: Extreme, call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    x = ops.cast(x, int64) if x.dtype == bool_ else x
+    rows = x if dim is not None and x.rank else ops.reshape(x, [x.type.size])
+    return ops.reshape(ops.arg_extreme(extreme, rows, dim or 0), call.shape)
+
+
+def _with_position(extreme: Extreme, call: Call, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    return [_reduce(extreme, call, x, dim, keepdim), _position(extreme, call, x, dim, keepdim)]
+
+
+def _accumulate(combine: Literal["add", "mul"], call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    return ops.accumulate(combine, _operand(call, x), dim) if x.rank else x
+
+
+for _combine, _name in (("add", "sum"), ("mul", "prod")):
+    converter(_name)(partial(_reduce, _combine))
+    converter(f"cum{_name}")(partial(_accumulate, _combine))
+for _name in ("min", "max"):
+    converter(f"a{_name}", f"{_name}.default")(partial(_reduce, _name))
+    converter(f"arg{_name}")(partial(_position, _name))
+    converter(f"{_name}.dim")(partial(_with_position, _name))
+
+
+@converter("any")
+def _any(call: Call, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return ops.reduce("max", ops.cast(x, bool_), [] if dim == [] else _axes(x, dim), keepdim)
+
+
+@converter("mean")
+def _mean(call: Call, x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return ops.mean(_operand(call, x), _axes(x, dim), keepdim)
+
+
+@converter("var_mean.correction")
+def _moments(call: Call, x: Value, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> list[Value]:
+    axes, x = _axes(x, dim), ops.widen(x)
+    centre, count = ops.mean(x, axes), ops.as_value(sym.product(x.shape[axis] for axis in axes), x.dtype)
+    squares = ops.reduce("add", ops.power(ops.sub(x, centre), 2), axes)
+    variance = ops.div(squares, ops.maximum(ops.sub(count, 1 if correction is None else correction), 0))
+    return [ops.reshape(y, call.shape) for y in (variance, centre)]
+
+
+@converter("var.correction")
+def _variance(call: Call, x: Value, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> Value:
+    return _moments(call, x, dim, correction, keepdim)[0]
+
+
+@converter("linalg_vector_norm")
+def _norm(call: Call, x: Value, ord: float = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    x = _operand(call, x)
+    if ord == 0:
+        return _reduce("add", call, ops.cast(x, bool_), dim, keepdim)
+    if ord in (x.dtype.lowest, x.dtype.highest):
+        return _reduce("max" if ord > 0 else "min", call, ops.abs_(x), dim, keepdim)
+    return ops.reshape(ops.norm(x, _axes(x, dim), ord), call.shape)
+
+
+@converter("_softmax")
+def _softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
+    return ops.softmax(ops.widen(x), dim)
+
+
+@converter("_log_softmax")
+def _log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
+    return ops.log_softmax(ops.widen(x), dim)
+
+
+@converter("topk")
+def _top_k(call: Call, x: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> Sequence[Value]:
+    return ops.top_k(x, k, dim, largest)
+
+
+@converter("sort")
+def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> Sequence[Value]:
+    return ops.top_k(x, x.shape[dim], dim, descending)

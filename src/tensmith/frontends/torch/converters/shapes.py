@@ -1,0 +1,185 @@
+"""Views, joins, new tensors and control flow. Where PyTorch knows the result's shape, the arguments add nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
+
+from tensmith import ops, sym
+from tensmith.dtypes import bool_, float64, int64
+from tensmith.errors import UnsupportedError
+from tensmith.frontends.torch.converters.elementwise import promoted
+from tensmith.frontends.torch.registry import Call, converter
+from tensmith.graph import Value
+from tensmith.ops.elementwise import Like
+from tensmith.ops.padding import PadMode
+from tensmith.sym import Dim
+
+_PAD_MODES: dict[str, PadMode] = {"reflection": "reflect", "replication": "edge"}
+
+
+@converter("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims.convert_element_type.default")
+def _same(call: Call, x: Value, *_: Any, **options: Any) -> Value:
+    if call.result.device.type != "cpu":
+        raise UnsupportedError(f"Tensmith keeps tensors on the CPU, not on {call.result.device}")
+    return x
+
+
+@converter("view", "_unsafe_view", "squeeze", "unsqueeze")
+def _reshape(call: Call, x: Value, *_: Any) -> Value:
+    return ops.reshape(x, call.shape)
+
+
+@converter("view.dtype")
+def _reinterpret(call: Call, x: Value, dtype: Any) -> Value:
+    return ops.bitcast(x, call.dtype)
+
+
+@converter("expand")
+def _expand(call: Call, x: Value, size: Any, implicit: bool = False) -> Value:
+    return ops.expand(x, call.shape)
+
+
+@converter("copy")
+def _copy(call: Call, x: Value, source: Like, non_blocking: bool = False) -> Value:
+    return ops.expand(promoted(source, call.dtype), x.shape)
+
+
+@converter("permute")
+def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    return ops.transpose(x, dims)
+
+
+@converter("slice")
+def slice_(
+    call: Call, x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
+) -> Value:
+    return ops.slice_(x, dim, start or 0, sym.LARGEST if end is None else end, step)
+
+
+@converter("select")
+def _select(call: Call, x: Value, dim: int, index: Dim) -> Value:
+    return ops.gather(x, ops.as_value(index, int64), dim)
+
+
+@converter("split_with_sizes")
+def _split(call: Call, x: Value, split_sizes: Sequence[Dim], dim: int = 0) -> list[Value]:
+    return ops.split(x, dim, split_sizes)
+
+
+@converter("cat")
+def _cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
+    """An empty vector joins tensors of any rank."""
+    return ops.concat([ops.cast(x, call.dtype) for x in tensors if x.rank == call.result.dim()], dim)
+
+
+@converter("repeat")
+def _repeat(call: Call, x: Value, repeats: Sequence[Dim]) -> Value:
+    return ops.tile(ops.unsqueeze(x, range(len(repeats) - x.rank)), repeats)
+
+
+@converter("flip")
+def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    return reduce(ops.flip, dims, x) if x.rank else x
+
+
+@converter("diagonal")
+def _diagonal(call: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    pair, (*rest, count) = [dim1 % x.rank, dim2 % x.rank], call.shape
+    x = ops.transpose(x, [*(axis for axis in range(x.rank) if axis not in pair), *pair])
+    rows, columns = x.shape[-2:]
+    first = offset if offset >= 0 else -offset * columns
+    return ops.narrow(ops.reshape(x, (*rest, rows * columns)), -1, first, count, columns + 1)
+
+
+@converter("unfold")
+def _unfold(call: Call, x: Value, dimension: int, size: Dim, step: Dim) -> Value:
+    grid = call.shape[dimension % x.rank], size
+    positions = ops.add(ops.mul(ops.iota_along(grid, 0), step), ops.iota_along(grid, 1))
+    return ops.move_axis(ops.gather(x, positions, dimension), dimension % x.rank + 1, -1)
+
+
+def memory_order(traced: torch.Tensor) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost. None if the elements have gaps or overlap."""
+    left, order, stride = list(range(traced.dim())), list[int](), 1
+    while left:
+        fits = (sym_or(traced.shape[axis] == 1, traced.stride(axis) == stride) for axis in left)
+        if not (fitting := [place for place, fit in enumerate(fits) if statically_known_true(fit)]):
+            return None
+        order.insert(0, left.pop(fitting[-1]))
+        stride = stride * traced.shape[order[0]]
+    return order
+
+
+@converter("as_strided")
+def _as_strided(call: Call, x: Value, size: Sequence[Dim], stride: Sequence[Dim], storage_offset: Any = None) -> Value:
+    traced = call.traced(0)
+    if (order := memory_order(traced)) is None:
+        raise UnsupportedError("the tensor must be dense in memory")
+    first = 0 if storage_offset is None else storage_offset - call.sizes(traced.storage_offset())
+    steps = zip(size, stride, traced.stride(), strict=False)
+    if first == 0 and tuple(size) == x.shape and all(n == 1 or new == call.sizes(old) for n, new, old in steps):
+        return x
+    offsets = (ops.mul(ops.iota_along(tuple(size), axis), step) for axis, step in enumerate(stride))
+    memory = ops.reshape(ops.transpose(x, order), [x.type.size])
+    memory = ops.require(memory, 0, first, "a strided view starts outside its tensor")
+    return ops.gather(memory, reduce(ops.add, offsets, ops.as_value(first, int64)))
+
+
+def _pad(mode: PadMode, call: Call, x: Value, pad: Sequence[Dim], value: Like = 0) -> Value:
+    """The amounts come in pairs, from the last axis backwards."""
+    amounts = [*pad, *[0] * (2 * x.rank - len(pad))]
+    return ops.pad(x, amounts[-2::-2], amounts[::-2], mode, promoted(value, x.dtype))
+
+
+converter("constant_pad_nd")(partial(_pad, "constant"))
+for _kind, _mode in _PAD_MODES.items():
+    converter(*(f"{_kind}_pad{rank}d" for rank in (1, 2, 3)))(partial(_pad, _mode))
+
+
+@converter("full", "full_like", "fill")
+def _full(call: Call, like: Any, fill_value: Like, **options: Any) -> Value:
+    return ops.expand(promoted(fill_value, call.dtype), call.shape)
+
+
+@converter("empty", "empty_like", "empty_strided", "empty_permuted")
+def _empty(call: Call, *_: Any, **options: Any) -> Value:
+    return _full(call, None, 0)
+
+
+@converter("scalar_tensor")
+def _scalar(call: Call, value: Like, **options: Any) -> Value:
+    return promoted(value, call.dtype)
+
+
+@converter("arange")
+def _arange(call: Call, *bounds: Like, **options: Any) -> Value:
+    """The bounds are (end), (start, end) or (start, end, step)."""
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    dtype = float64 if isinstance(start, float) or isinstance(step, float) else int64
+    values = ops.cast(ops.iota(call.shape[0]), dtype)
+    values = values if step == 1 else ops.mul(values, promoted(step, dtype))
+    return values if start == 0 else ops.add(values, promoted(start, dtype))
+
+
+@converter("_local_scalar_dense")
+def _item(call: Call, x: Value) -> Like:
+    return ops.reshape(x, ()) if x.dtype.is_float else ops.read_sizes(ops.cast(x, int64))[0]
+
+
+@converter("cond")
+def _cond(call: Call, test: Like, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Any) -> Any:
+    return ops.cond(ops.as_value(test), partial(then, *operands), partial(otherwise, *operands))
+
+
+@converter("_assert_scalar", "_assert_async")
+def _assert(call: Call, condition: Like, message: str = "an assertion in the model failed") -> None:
+    (holds,) = ops.read_sizes(ops.cast(ops.cast(ops.as_value(condition), bool_), int64), 0, 1)
+    call.sizes.conditions.setdefault(holds, message)
+
+
+@converter("_assert_tensor_metadata", "sym_constrain_range_for_size")
+def _known_to_hold(call: Call, *_: Any, **options: Any) -> None:
+    """Types are checked as the graph is built, and sizes by the operators that use them."""

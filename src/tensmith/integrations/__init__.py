@@ -1,0 +1,1 @@
+"""Tensmith behind the interfaces of other libraries."""

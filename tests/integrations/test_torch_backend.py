@@ -1,0 +1,143 @@
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from torch_models import randn, torch
+
+from tensmith import api
+from tensmith.runtime.dlpack import from_dlpack
+
+nn, assert_close = torch.nn, torch.testing.assert_close
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Weak references to the models that were compiled."""
+    made, compile_ = [], api.compile
+
+    def recorded(*args, **options):
+        made.append(weakref.ref(model := compile_(*args, **options)))
+        return model
+
+    monkeypatch.setattr(api, "compile", recorded)
+    return made
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="tensmith", **options)
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Flatten(2)).eval()
+
+
+@torch.no_grad()
+def test_one_build_serves_every_size_once_sizes_have_changed(builds):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, activation=nn.SiLU()).eval()
+    fast = compiled(layer, options={"threads": 1})
+    for shape in [(2, 5, 8), (3, 7, 8), (4, 9, 8)]:
+        assert_close(fast(randn(*shape)), layer(randn(*shape)))
+    assert [build().threads for build in builds] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module[0].weight.mul_(2),
+        lambda module: module[0].weight.data[1, 2, 0, 1].add_(1),
+        lambda module: module[0].weight.detach().numpy().fill(0.5),
+        lambda module: setattr(module[0].bias, "data", randn(4)),
+        lambda module: setattr(module[0].weight, "data", module[0].weight.data.mT),
+        lambda module: setattr(module[0], "bias", nn.Parameter(randn(4))),
+        lambda module: module[1].running_mean.data.sub_(1),
+        lambda module: module.load_state_dict(network().state_dict()),
+    ],
+)
+@torch.no_grad()
+def test_changed_weights_are_noticed(change):
+    module, x = network(), randn(1, 3, 5, 5)
+    fast = compiled(module)
+    before = fast(x)
+    change(module)
+    assert_close(fast(x), expected := module(x))
+    assert not torch.allclose(before, expected)
+
+
+@torch.no_grad()
+def test_weights_that_share_memory_with_numpy_or_a_file(tmp_path):
+    module, x, bias = network(), randn(1, 3, 5, 5), np.zeros(4, np.float32)
+    torch.save(module.state_dict(), tmp_path / "weights.pt")
+    module.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    module[0].bias.data, scale = torch.from_numpy(bias), module[1].weight.detach()
+    fast = compiled(module)
+    for change in (lambda: None, lambda: bias.fill(1), lambda: scale.data.mul_(2)):
+        change()
+        assert_close(fast(x), module(x))
+
+
+@torch.no_grad()
+def test_builds_are_few_and_die_with_their_module(builds):
+    first, second, x = network(), network(), randn(1, 3, 5, 5)
+    fast = compiled(lambda module, x: module(x))
+    for module in (first, second, first, second):
+        assert_close(fast(module, x), copy.deepcopy(module)(x))
+    assert len(builds) == 2
+    for _ in range(6):
+        first[0].bias.add_(1)
+        assert_close(fast(first, x), first(x))
+    assert len(builds) == 5
+    del module, second
+    gc.collect()
+    assert builds[1]() is None
+
+
+def test_a_call_that_needs_gradients_gets_them(builds):
+    module, x = network(), randn(1, 3, 5, 5)
+    fast = compiled(module)
+    with torch.inference_mode():
+        fast(x)
+    with pytest.warns(UserWarning, match="needs gradients"):
+        y = fast(x)
+    assert_close(*(torch.autograd.grad(z.sum(), module[0].weight) for z in (y, module(x))))
+    assert len(builds) == 1
+
+
+@torch.no_grad()
+def test_buffers_and_inputs_are_changed_as_in_pytorch():
+    module = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(3))
+    twin, fast = copy.deepcopy(module), compiled(module)
+    for _ in range(2):
+        x, y = randn(4, 3), randn(4, 3)
+        assert_close((fast(x), x, module.state_dict()), (twin(y), y, twin.state_dict()))
+
+
+def test_results_keep_their_types_strides_and_aliases():
+    def function(x, count, factor):
+        y = x.transpose(0, 2) * factor
+        return y, y, x[0], x.bfloat16() + count, x.shape[0] + count
+
+    fast = compiled(function, dynamic=True)
+    for arguments in [(randn(2, 3, 4), 5, 0.5), (randn(5, 4, 3), 7, 1.5)]:
+        results = fast(*arguments)
+        assert_close(results, function(*arguments), check_stride=True)
+        assert results[0] is results[1]
+        assert results[2].data_ptr() == arguments[0].data_ptr()
+
+
+def test_an_unsupported_operator_is_named():
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"aten\.lgamma"):
+        compiled(lambda x: x.lgamma() + 1)(randn(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_tensors_pass_without_a_copy(dtype):
+    x = randn(3, 4).to(dtype)
+    assert from_dlpack(x).ctypes.data == x.data_ptr()

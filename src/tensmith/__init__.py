@@ -19,13 +19,28 @@ if TYPE_CHECKING:
     from tensmith.api import compile, tune
     from tensmith.frontends import zoo
     from tensmith.graph import Graph, GraphBuilder, constant
+    from tensmith.integrations.binding import IOBinding, OrtValue
+    from tensmith.integrations.session import InferenceSession, NodeArg
+    from tensmith.integrations.session_options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
     from tensmith.model import Model
+    from tensmith.stateful import StatefulModel
     from tensmith.target import Target, get_target
 
 __all__ = [
-    "ConfigError", "Graph", "GraphBuilder", "InputError", "Model", "ModelError", "RecordError", "RunError", "Target",
-    "TargetError", "TensmithError", "UnsupportedError", "autotune", "compile", "constant", "get_target", "ops",
-    "tune", "zoo",
+    "ConfigError", "ExecutionMode", "ExecutionOrder", "Graph", "GraphBuilder", "GraphOptimizationLevel", "IOBinding",
+    "InferenceSession", "InputError", "Model", "ModelError", "NodeArg", "OrtValue", "RecordError", "RunError",
+    "RunOptions", "SessionOptions", "StatefulModel", "Target", "TargetError", "TensmithError", "UnsupportedError",
+    "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target", "ops",
+    "set_default_logger_severity", "tune", "zoo",
 ]  # fmt: skip
 
 # Each is imported when it is first asked for, so that a program loads only what it uses.
@@ -35,6 +50,12 @@ _HOMES = {
     **dict.fromkeys(["Graph", "GraphBuilder", "constant"], "graph"),
     **dict.fromkeys(["Target", "get_target"], "target"),
     "Model": "model",
+    "StatefulModel": "stateful",
+    **dict.fromkeys(["IOBinding", "OrtValue"], "integrations.binding"),
+    **dict.fromkeys(["InferenceSession", "NodeArg"], "integrations.session"),
+    **dict.fromkeys(["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"], "integrations.session_options"),
+    **dict.fromkeys(["RunOptions", "SessionOptions", "get_available_providers"], "integrations.session_options"),
+    **dict.fromkeys(["get_device", "set_default_logger_severity"], "integrations.session_options"),
 }
 
 

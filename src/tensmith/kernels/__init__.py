@@ -6,6 +6,7 @@ from typing import Any
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import ConfigError, UnsupportedError
 from tensmith.kernels.accumulate import AccumulateKernel
+from tensmith.kernels.append import AppendKernel
 from tensmith.kernels.attention import AttentionKernel
 from tensmith.kernels.base import Kernel, Problem, read_config
 from tensmith.kernels.conv import ConvKernel
@@ -29,6 +30,7 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
     DepthwiseKernel,
     NonZeroKernel,
     AccumulateKernel,
+    AppendKernel,
     DeterminantKernel,
     EntropyKernel,
     ScatterKernel,

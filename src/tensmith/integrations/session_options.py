@@ -1,0 +1,98 @@
+"""ONNX Runtime's options and enums. Those that only steer its own internals are accepted, and change nothing."""
+
+import logging
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from tensmith.errors import InputError
+
+PROVIDER = "CPUExecutionProvider"
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True)
+class _Options:
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    entries: dict[str, str] = field(default_factory=dict)
+
+    def _add_entry(self, key: str, value: str) -> None:
+        self.entries[key] = value
+
+    def _get_entry(self, key: str) -> str:
+        if key not in self.entries:
+            raise InputError(f"the options have no entry {key!r}")
+        return self.entries[key]
+
+
+@dataclass(slots=True)
+class SessionOptions(_Options):
+    """`intra_op_num_threads` and the overrides of free dimensions take effect."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    sizes_by_name: dict[str, int] = field(default_factory=dict)
+    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+
+    add_session_config_entry = _Options._add_entry
+    get_session_config_entry = _Options._get_entry
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self.sizes_by_name[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self.sizes_by_denotation[denotation.lower()] = size
+
+
+@dataclass(slots=True)
+class RunOptions(_Options):
+    """`terminate` stops runs that have not yet begun."""
+
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+
+    add_run_config_entry = _Options._add_entry
+    get_run_config_entry = _Options._get_entry
+
+
+def get_available_providers() -> list[str]:
+    return [PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """From 0, for everything, to 4, for fatal errors only. It sets the level of the logger "tensmith"."""
+    logging.getLogger("tensmith").setLevel(logging.DEBUG + 10 * severity)

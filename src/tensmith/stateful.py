@@ -1,0 +1,132 @@
+"""Models whose outputs are the next call's inputs, as a decoder's key-value cache and a recurrent state are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensmith import api, sources, sym
+from tensmith.dtypes import Array
+from tensmith.errors import InputError
+from tensmith.graph import Graph
+from tensmith.graph.shapes import Shapes
+from tensmith.passes.growth import Growth, grow_in_place
+from tensmith.runtime import checks
+from tensmith.runtime.artifact import TensorSpec
+from tensmith.runtime.executable import Feeds
+
+if TYPE_CHECKING:
+    from tensmith.sources import Source
+
+_LEAST_ROOM = 64
+
+
+class StatefulModel:
+    """Compiles a model with `ties` from outputs to inputs. A `*` in both names stands for the same text.
+
+        decoder = StatefulModel("decoder.onnx", {"present.*": "past_key_values.*"})
+        state = decoder.start()
+        (logits,) = state.run({"input_ids": prompt})
+
+    An output that is its input with more rows joined on grows in place; any other is passed on without a copy.
+    `inputs` and `outputs` are those that are not tied. The other arguments are those of `compile`.
+    """
+
+    def __init__(
+        self, model: Source, ties: Mapping[str, str], shapes: Shapes | None = None, *, example_inputs: Any = None,
+        **options: Any,
+    ) -> None:  # fmt: skip
+        graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
+        self.ties = _spelled_out(ties, graph)
+        self.inputs = tuple(spec for spec in graph.input_specs if spec.name not in self.ties.values())
+        self.outputs = tuple(spec for spec in graph.output_specs if spec.name not in self.ties)
+        self._tied = {spec.name: spec for spec in graph.input_specs if spec.name in self.ties.values()}
+        graph, self._growths = grow_in_place(graph, self.ties)
+        self._model = api.compile(graph, **options)
+
+    def start(self, initial: Feeds | None = None) -> State:
+        """A new sequence. Tied inputs not in `initial` start as zeros, empty on any axis that no other input has."""
+        return State(self, initial or {})
+
+
+class State:
+    """The tied values of one sequence. One thread at a time may use it; a model can have any number."""
+
+    def __init__(self, owner: StatefulModel, initial: Feeds) -> None:
+        if unknown := [name for name in initial if name not in owner._tied]:
+            raise InputError(f"{unknown[0]!r} is not a tied input; those are {', '.join(map(repr, owner._tied))}")
+        self._owner = owner
+        self._arrays = {name: checks.as_input(owner._tied[name], x).copy() for name, x in initial.items()}
+        checks.check_shapes([owner._tied[name] for name in initial], [x.shape for x in self._arrays.values()])
+        self._lengths = {name: x.shape[g.axis] for name, x in self._arrays.items() if (g := owner._growths.get(name))}
+
+    def __getitem__(self, name: str) -> Array:
+        """A copy of what a tied input will be in the next call."""
+        if name not in self._arrays:
+            raise InputError(f"the state holds no {name!r}; it holds {', '.join(map(repr, self._arrays)) or 'nothing'}")
+        growth, array = self._owner._growths.get(name), self._arrays[name]
+        return (array[_front(growth.axis, self._lengths[name])] if growth else array).copy()
+
+    def run(self, inputs: Feeds) -> list[Array]:
+        """Takes the inputs and gives the outputs that are not tied. A call that fails leaves the state as it was."""
+        owner = self._owner
+        checks.check_names(owner.inputs, inputs)
+        feeds = {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in owner.inputs}
+        arrays, lengths = dict(self._arrays), dict(self._lengths)
+        sizes = _sizes([*owner.inputs, *owner._tied.values()], feeds | arrays)
+        sizes |= {owner._growths[name].length.name: length for name, length in lengths.items()}
+        for name in owner._tied.keys() - arrays.keys():
+            shape = [n if isinstance(n, int) else sizes.setdefault(n, 0) for n in owner._tied[name].shape]
+            arrays[name] = np.zeros(shape, owner._tied[name].dtype.numpy)
+        grown = {g: int(sym.evaluate(g.grown, lambda n: sizes.get(n.name, 0))) for g in set(owner._growths.values())}
+        for name, growth in owner._growths.items():
+            length = lengths.setdefault(name, arrays[name].shape[growth.axis])
+            if length != sizes[growth.length.name]:
+                raise InputError(f"the inputs that share the dimension {growth.length.name!r} differ in its size")
+            room = max(_LEAST_ROOM, 2 * max(n for other, n in grown.items() if other.length == growth.length))
+            arrays[name] = _with_room(arrays[name], growth, length, room)
+            feeds[growth.ruler], lengths[name] = np.empty((length, 0), np.float32), grown[growth]
+        results = dict(zip((y.name for y in owner._model.outputs), owner._model.run(feeds | arrays), strict=True))
+        self._arrays = arrays | {x: results[y] for y, x in owner.ties.items() if x not in owner._growths}
+        self._lengths = lengths
+        return [results[spec.name] for spec in owner.outputs]
+
+
+def _sizes(specs: Sequence[TensorSpec], arrays: Mapping[str, Array]) -> dict[str, int]:
+    """A wrong rank passes here; the run says what is wrong with it."""
+    axes = (zip(spec.shape, arrays[spec.name].shape, strict=False) for spec in specs if spec.name in arrays)
+    return {dim: size for pairs in axes for dim, size in pairs if isinstance(dim, str)}
+
+
+def _front(axis: int, length: int) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(length))
+
+
+def _with_room(buffer: Array, growth: Growth, length: int, room: int) -> Array:
+    """It is replaced only once it is under half of `room`, so that each row is copied about once in all."""
+    if 2 * buffer.shape[growth.axis] >= room:
+        return buffer
+    larger = np.empty((*buffer.shape[: growth.axis], room, *buffer.shape[growth.axis + 1 :]), buffer.dtype)
+    larger[_front(growth.axis, length)] = buffer[_front(growth.axis, length)]
+    return larger
+
+
+def _spelled_out(patterns: Mapping[str, str], graph: Graph) -> dict[str, str]:
+    inputs, outputs = ({spec.name: spec for spec in specs} for specs in (graph.input_specs, graph.output_specs))
+    ties = {}
+    for pattern, target in patterns.items():
+        head, star, tail = pattern.partition("*")
+        names = [y for y in outputs if (y.startswith(head) and y[len(head) :].endswith(tail) if star else y == pattern)]
+        if not names:
+            raise InputError(f"no output is named {pattern!r}; the outputs are {', '.join(map(repr, outputs))}")
+        ties |= {y: target.replace("*", y.removeprefix(head).removesuffix(tail)) if star else target for y in names}
+    for y, x in ties.items():
+        if x not in inputs:
+            raise InputError(f"the model has no input {x!r}; its inputs are {', '.join(map(repr, inputs))}")
+        if (outputs[y].dtype, len(outputs[y].shape)) != (inputs[x].dtype, len(inputs[x].shape)):
+            raise InputError(f"the output {outputs[y]} cannot be the next call's {inputs[x]}")
+        if list(ties.values()).count(x) > 1:
+            raise InputError(f"more than one output is tied to the input {x!r}")
+    return ties

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from onnx_text import assert_same, floats, ints, model, oracle
+
+import tensmith as ts
+
+# Attention over a cache; a cache that nothing reads; and a running sum, which does not grow.
+DECODER = model("""
+(float[B, 2, N, 4] x, int64[1] pick, float[B, 2, P, 4] past_k, float[B, P, 2] past_log, float[B, 2, 1, 4] total)
+=> (float[B, 2, ?, 4] present_k, float[B, 2, N, 4] y, float[B, ?, 2] present_log, float[B, 2, 1, 4] sum)
+<int64[1] last = {3}, int64[1] steps = {2}> {
+    present_k = Concat<axis = 2>(past_k, x)
+    turned = Transpose<perm = [0, 1, 3, 2]>(present_k)
+    scores = MatMul(x, turned)
+    weights = Softmax(scores)
+    attended = MatMul(weights, present_k)
+    old = ReduceSum(past_k, steps)
+    picked = Gather<axis = 2>(x, pick)
+    sum = Add(total, picked)
+    y = Sum(attended, old, sum)
+    means = ReduceMean<keepdims = 0>(y, last)
+    rows = Transpose<perm = [0, 2, 1]>(means)
+    present_log = Concat<axis = 1>(past_log, rows)
+}""")
+TIES = {"present_*": "past_*", "sum": "total"}
+TIED = ["past_k", "past_log", "total"]
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    return ts.StatefulModel(DECODER, TIES)
+
+
+def follow(state, tied, lengths):
+    """Runs both the state and ONNX Runtime, which is handed its own outputs back."""
+    expected = oracle(DECODER)
+    for step, length in enumerate(lengths):
+        x = floats(3, 2, length, 4, seed=step)
+        keys, y, log, total = expected(x, ints(0), *tied)
+        tied = [keys, log, total]
+        assert_same(state.run({"x": x, "pick": ints(0)}), [y], 1e-4)
+    assert_same([state[name] for name in TIED], tied, 1e-4)
+    return tied
+
+
+def empty():
+    return [np.zeros(shape, np.float32) for shape in [(3, 2, 0, 4), (3, 0, 2), (3, 2, 1, 4)]]
+
+
+def test_decoding_matches_as_the_buffers_grow(decoder):
+    assert [[spec.name for spec in specs] for specs in (decoder.inputs, decoder.outputs)] == [["x", "pick"], ["y"]]
+    follow(decoder.start(), empty(), [5, *[1] * 62, 200, 1])
+
+
+def test_a_cache_stays_where_it_is(decoder):
+    state, moves, buffer = decoder.start(), 0, None
+    for _ in range(300):
+        state.run({"x": floats(1, 2, 1, 4), "pick": ints(0)})
+        moves, buffer = moves + (state._arrays["past_k"] is not buffer), state._arrays["past_k"]
+    assert moves == 4
+
+
+def test_states_are_apart_from_each_other_and_from_their_first_values(decoder):
+    first = [floats(3, 2, 70, 4), floats(3, 70, 2), floats(3, 2, 1, 4)]
+    one, other = (decoder.start(dict(zip(TIED, first, strict=True))) for _ in range(2))
+    later = follow(one, first, [2])
+    follow(other, first, [1, 3])
+    follow(one, later, [1])
+    np.testing.assert_array_equal(first[0], floats(3, 2, 70, 4))
+
+
+def test_a_failed_call_changes_nothing(decoder):
+    tied = follow(state := decoder.start(), empty(), [4])
+    for x, pick in [(floats(3, 2, 90, 4), 90), (floats(2, 2, 1, 4), 0), (floats(3), 0)]:
+        with pytest.raises(ts.TensmithError):
+            state.run({"x": x, "pick": ints(pick)})
+    follow(state, tied, [1])
+
+
+@pytest.mark.parametrize(
+    ("ties", "problem"),
+    [
+        ({"future_*": "past_*"}, "no output is named"),
+        ({"present_*": "old_*"}, "no input 'old_k'"),
+        ({"sum": "pick"}, "cannot be the next call's"),
+        ({"sum": "total", "y": "total"}, "more than one"),
+    ],
+)
+def test_bad_ties_are_refused(ties, problem):
+    with pytest.raises(ts.InputError, match=problem):
+        ts.StatefulModel(DECODER, ties)
+
+
+def test_bad_first_values_are_refused(decoder):
+    for initial in [
+        {"x": floats(1)},
+        {"past_k": floats(3)},
+        {"past_k": floats(1, 2, 5, 4), "past_log": floats(1, 6, 2)},
+    ]:
+        with pytest.raises(ts.InputError):
+            decoder.start(initial)

@@ -108,12 +108,14 @@ class Graph:
     def output_specs(self) -> tuple[TensorSpec, ...]:
         return tuple(map(_spec, self.output_names, self.outputs))
 
+    def nested(self) -> Iterator[Graph]:
+        """This graph and every one inside it."""
+        yield self
+        yield from (inner for node in self.nodes for graph in node.subgraphs for inner in graph.nested())
+
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs too."""
-        for node in self.nodes:
-            yield node
-            for graph in node.subgraphs:
-                yield from graph.walk()
+        return (node for graph in self.nested() for node in graph.nodes)
 
     def __str__(self) -> str:
         from tensmith.graph.printer import format_graph

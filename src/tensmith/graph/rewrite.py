@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from tensmith.graph.builder import GraphBuilder, apply_many, named
-from tensmith.graph.ir import Graph, Value
+from tensmith.graph.ir import Graph, Node, Value
 from tensmith.graph.op import Op
 
 
@@ -18,6 +18,7 @@ class Site:
     op: Op
     inputs: tuple[Value, ...]
     uses: Counter[Value]
+    node: Node  # in the old graph
 
     def sole_user_of(self, value: Value) -> bool:
         """Whether `value` has one reader, so that computing something else in its place duplicates no work."""
@@ -38,7 +39,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> tuple[Graph, bool]:
                 if isinstance(inner := getattr(op, field.name), Graph):
                     inner, inner_changed = rewrite(inner, rules)
                     op, changed = replace(op, **{field.name: inner}), changed or inner_changed
-            site = Site(op, tuple(new.get(value, value) for value in node.inputs), uses)
+            site = Site(op, tuple(new.get(value, value) for value in node.inputs), uses, node)
             with named(node.name):
                 replacement = next(filter(None, (rule(site) for rule in rules)), None)
                 results = (replacement,) if replacement else apply_many(op, *site.inputs)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from tensmith.compute.regions import Cut, Tiling
 from tensmith.dispatch.workload import Choice
+from tensmith.dtypes import float32
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Space, read_config, require
 from tensmith.kernels.blocking import shares, widths
 from tensmith.kernels.staging import RegionKernel, Stage
@@ -14,6 +16,8 @@ from tensmith.kernels.windowed import WindowedKernel, image_tiling
 
 NAME = "chain"
 Kernels = Sequence[Kernel[Any, Any]]
+
+_TASK_START = 24  # the fewest pixels or rows that fill register tiles and repay reading the weights
 
 
 @dataclass(frozen=True)
@@ -83,13 +87,16 @@ def _weight_bytes(problem: Problem[Any]) -> int:
     return sum(problem.likely(x.size) * x.dtype.size for x in problem.inputs[1:])
 
 
-def _has_halo(kernel: Kernel[Any, Any]) -> bool:
-    return isinstance(kernel, WindowedKernel) and kernel.op.window.taps > 1
+def _halo(kernel: Kernel[Any, Any]) -> float:
+    """The lines, counted in those of its output, that neighbouring tiles both read."""
+    if not isinstance(kernel, WindowedKernel):
+        return 0
+    return max(0.0, float(kernel.op.window.reach[0] / kernel.op.window.strides[0] - 1))
 
 
 def space(kernels: Kernels) -> Space:
     default_config, (pixels, width, _) = default(kernels), _extent(kernels[-1])
-    lanes = kernels[0].target.vector_bytes // 4
+    lanes = kernels[0].target.lanes(float32)
     return {
         "length": list(range(1, len(kernels) + 1)),
         "task_pixels": shares(pixels, width, [default_config.task_pixels]),
@@ -102,46 +109,37 @@ def space(kernels: Kernels) -> Space:
 def default(kernels: Kernels) -> ChainConfig:
     """A depthwise kernel takes its input straight from its producer. Others do if that input would overflow L2."""
     target, length = kernels[0].target, 1
-    for producer, consumer in zip(kernels, kernels[1:], strict=False):
+    for producer, consumer in pairwise(kernels):
         pixels, _, channels = _extent(producer)
         light = sum(_weight_bytes(kernel.problem) for kernel in kernels[: length + 1]) <= target.l2 // 2
         large = 4 * pixels * channels >= target.l2 * target.cores
-        if not is_channelwise(consumer) and not (large and light and not _has_halo(consumer)):
+        if not is_channelwise(consumer) and not (large and light and _halo(consumer) == 0):
             break
         length += 1
     return _sized(kernels[: max(length, 2)], length)
 
 
 def _sized(kernels: Kernels, length: int) -> ChainConfig:
-    target, first, (pixels, width, _) = kernels[0].target, kernels[0], _extent(kernels[-1])
-    assert isinstance(first, RegionKernel)
-    channels = max(
-        first.tiling().cuts[1].granule if isinstance(first, WindowedKernel) else 1, 2 * target.vector_bytes // 4
-    )
-    sliced = [is_channelwise(kernel) for kernel in kernels[1:]]
-    # Bytes of scratch for each pixel of the task.
-    staged = (
-        sum(
-            4 * _extent(k)[0] * (min(channels, _extent(k)[2]) if cut else _extent(k)[2])
-            for k, cut in zip(kernels, sliced, strict=False)
-        )
-        / pixels
-    )
-    halo = max(
-        (k.op.window.reach[0] - k.op.window.strides[0]) / k.op.window.strides[0] if _has_halo(k) else 0
-        for k in kernels[1:]
-    )
-    most = max(1, int(target.l2 / (4 if halo else 8) / staged))
-    across = width if most >= 8 * halo * width else min(width, max(16, math.isqrt(2 * most)))
-    lines, columns = pixels // width, -(-width // across)
-    slices = -(-_extent(kernels[-1])[2] // channels) if sliced[-1] else 1
+    """The tile that wastes least on halos, on idle threads and on starting tasks, of those whose scratch fits in L2."""
+    target, first, (pixels, width, outputs) = kernels[0].target, kernels[0], _extent(kernels[-1])
+    granule = first.tiling().cuts[1].granule if isinstance(first, WindowedKernel) else 1
+    channels = max(granule, 2 * target.lanes(float32))
+    halo = max(map(_halo, kernels[1:]))
+    staged = sum(_staged_bytes(producer, consumer, channels) for producer, consumer in pairwise(kernels))
+    most = max(_TASK_START, int(target.l2 / (3 if halo else 6) * pixels / staged))
+    across = width if most >= 6 * halo * width else min(width, max(16, math.isqrt(2 * most)))
+    lines, slices = pixels // width, -(-outputs // channels) if is_channelwise(kernels[-1]) else 1
 
     def cost(height: int) -> float:
         bands = -(-lines // height)
-        tasks = bands * columns * slices
-        return (
-            -(-tasks // target.cores) / tasks * (1 + 0.3 / tasks) * (bands * height + (bands - 1) * halo * (width > 1))
-        )
+        tasks = bands * -(-width // across) * slices
+        idle = -(-tasks // target.cores) * target.cores / tasks * (1 + 0.3 / tasks)
+        return idle * (bands * (height + _TASK_START / 8 / across) + (bands - 1) * halo)
 
     height = min(range(max(1, min(lines, most // across)), 0, -1), key=cost)
     return ChainConfig(length, height * across, across if across < width else 0, channels, True)
+
+
+def _staged_bytes(producer: Kernel[Any, Any], consumer: Kernel[Any, Any], slice_channels: int) -> int:
+    pixels, _, channels = _extent(producer)
+    return 4 * pixels * (min(slice_channels, channels) if is_channelwise(consumer) else channels)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tensmith import sym
 from tensmith.dtypes import float32, int32
@@ -113,6 +114,7 @@ def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int])
     return sum(count * (panels * tile(m, shape[1]) + tile(m, last)) for m, count in heights)
 
 
+@lru_cache(1 << 12)
 def best_tile(target: Target, rows: int, vectors: int, tallest: int = _TALLEST) -> tuple[int, int]:
     shapes = [(m, n) for m, n in tile_shapes(target, tallest) if m <= rows and n <= vectors]
 

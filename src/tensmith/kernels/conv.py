@@ -70,7 +70,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         width = problem.likely(problem.output.shape[-1])
         staged_row = 4 * depth * problem.op.groups * width * window.strides[-1]
         pieces = -(-staged_row * (window.reach[0] + 1) // (target.l2 // 2)) if problem.output.rank > 3 else 1
-        task_width = -(-width // pieces) if pieces > 1 and window.taps > 1 else 0
+        task_width = max(-(-width // pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
         halo = window.reach[0] // window.strides[0] * (task_width or width if problem.output.rank > 3 else 1)
         task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
         unroll = depth if depth <= 4 else 2

@@ -2,9 +2,9 @@
 
 from tensmith.graph import Graph
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes import algebra, attention, views
+from tensmith.passes import algebra, attention, borders, reductions, siblings, views
 
-_RULES = (*algebra.RULES, *attention.RULES, *views.RULES)
+_RULES = (*algebra.RULES, *attention.RULES, *views.RULES, *reductions.RULES, *borders.RULES)
 _MOST_ROUNDS = 6
 
 
@@ -14,4 +14,4 @@ def simplify(graph: Graph) -> Graph:
         graph, changed = rewrite(graph, _RULES)
         if not changed:
             break
-    return graph
+    return rewrite(graph, [siblings.merging_rule(graph)])[0]

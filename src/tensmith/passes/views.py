@@ -12,7 +12,7 @@ def flatten_rows(site: Site) -> Value | None:
     if not isinstance(site.op, Matmul):
         return None
     x, w = site.inputs
-    if max(x.rank, w.rank) == 2 or any(size != 1 for size in w.shape[:-2]):
+    if max(x.rank, w.rank) == 2 or (w.rank > 2 and w.data is None) or any(size != 1 for size in w.shape[:-2]):
         return None
     flat = apply(site.op, ops.reshape(x, (sym.product(x.shape[:-1]), x.shape[-1])), ops.reshape(w, w.shape[-2:]))
     return ops.reshape(flat, site.op.infer(x.type, w.type).shape)

@@ -7,7 +7,7 @@ remaining node is inlined into its users if that repeats little work, and otherw
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -15,6 +15,7 @@ from tensmith.compute.formula import Formula
 from tensmith.compute.tensor import stored
 from tensmith.graph import Graph, Kind, Node, Value
 from tensmith.ops.control import Control, ReadSizes
+from tensmith.ops.views import Expand, Reshape
 from tensmith.sym import Dim, Shape
 
 _MOST_NODES = 40  # bounds the depth of an expression, and the registers that it needs
@@ -22,6 +23,7 @@ _MOST_READINGS = 4  # different indices at which one node may be inlined
 _CHEAP = 6  # instructions that are worth repeating to save a pass over memory
 _LONGEST_ROW = 1 << 14  # a longer one is not left to a single task, unless there are many
 _MANY_ROWS = 64
+_LARGE = 1 << 16  # elements; a quarter of a typical L2
 
 
 @dataclass(eq=False)
@@ -161,12 +163,14 @@ class _Fuser:
         if _Room.NOTHING in rooms or len(draft.nodes) >= _MOST_NODES or len(paths) > _MOST_READINGS:
             return False
         if node.op.kind == Kind.VIEW:
-            return True
+            # Repeating elements divides indices, and so gathers. A table that is read many times is made once.
+            repeats = isinstance(node.op, Reshape) and isinstance(node.inputs[0].op, Expand)
+            return not (repeats and any(path.repeats for path in paths) and self._is_small(node.output))
         if _Room.VIEWS in rooms or (node.op.kind == Kind.REDUCTION and rooms != {_Room.ANYTHING}):
             return False
         if node.output in self.spread:
             return True
-        if groups > 1:
+        if groups > 1 and not (groups == 2 and self._is_cheaper_twice(node)):
             return False
         if _has_rows(node):
             return paths == {_Path(_Room.ANYTHING)} and self._holds_rows(draft, _rows_of(node))
@@ -175,6 +179,15 @@ class _Fuser:
             return direct and _is_statistic(node) and self._holds_rows(draft, node.output.shape)
         rereads = len(paths) > 1 or any(_has_rows(user) for user in self.graph.users[node.output])
         return not rereads or (node.op.kind != Kind.REDUCTION and self._cost(node) <= _CHEAP)
+
+    def _is_small(self, value: Value) -> bool:
+        return self.likely(value.type.size) < _LARGE
+
+    def _is_cheaper_twice(self, node: Node) -> bool:
+        """A large value that is one operation away from another, as a centred one is, is not worth storing as well."""
+        large = [x for x in node.inputs if not self._is_small(x)]
+        statistic = any(x.node and self._is_small(x) and _is_statistic(x.node) for x in _behind_views(node.inputs))
+        return node.op.kind == Kind.ELEMENTWISE and len(large) == 1 and self._cost(node) == 1 and statistic
 
     def _holds_rows(self, draft: Draft, rows: Shape) -> bool:
         full = max(draft.nodes, key=self.graph.ids.__getitem__).output
@@ -195,6 +208,13 @@ def _has_rows(node: Node) -> bool:
 
 def _rows_of(node: Node) -> Shape:
     return tuple(1 if axis in node.op.row_axes else size for axis, size in enumerate(node.output.shape))
+
+
+def _behind_views(values: Iterable[Value]) -> Iterator[Value]:
+    for value in values:
+        while value.op and value.op.kind == Kind.VIEW and value.inputs:
+            value = value.inputs[0]
+        yield value
 
 
 def _is_statistic(node: Node, depth: int = 8) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tensmith import sym
 from tensmith.compute.formula import Formula, likely_extent
 from tensmith.compute.schedule import axes_by_spacing
-from tensmith.compute.tensor import Tensor
+from tensmith.compute.tensor import Tensor, lookups_in
 from tensmith.compute.view import Layout
 from tensmith.dtypes import pointer
 from tensmith.graph import Graph, Kind, Value
@@ -43,11 +43,14 @@ def _like_inputs(draft: Draft, layouts: Mapping[Value, Layout]) -> Layout:
     with sym.fresh_names():
         formula = Formula(Inliner(draft.nodes, stored)[value])
         votes: dict[tuple[int, ...], int] = {}
-        for read, offset in formula.offsets.items():
+        for read, exact in formula.offsets.items():
+            # A looked-up index, as in a resize, is taken to move with the innermost axis that it depends on.
+            moves = {s: [axis for axis in formula.axes if axis in formula.uses_of(s)] for s in lookups_in(exact)}
+            offset = sym.substitute(exact, {s: axes[-1] if axes else 0 for s, axes in moves.items()})
             if all(axis in sym.free(offset) or axis.last == 0 for axis in formula.axes):
                 order = axes_by_spacing(offset, formula.axes)
                 votes[order] = votes.get(order, 0) + math.prod(map(likely_extent, formula.uses[read]))
-    if not votes:  # as when resizing looks its indices up
+    if not votes:
         inputs = (x for node in draft.nodes for x in node.inputs if x in layouts and x.rank == value.rank)
         return next((Layout(layouts[x].order) for x in inputs), Layout.row_major(value.rank))
     # On a tie the rearranged order wins, since some kernel asked for it.

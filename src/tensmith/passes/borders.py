@@ -1,0 +1,68 @@
+"""Skips the taps of a convolution that fall on padding, where most of them do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from tensmith import ops
+from tensmith.graph import Value, apply
+from tensmith.graph.rewrite import Site
+from tensmith.ops.windows import Conv, Window
+from tensmith.passes.match import is_finite_constant
+
+_WORTH_BELOW = 0.5  # of the products
+_FEWEST_PIXELS = 32  # in a part, on average; each part reads weights of its own
+_MOST_PARTS = 9
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Along one axis: neighbouring outputs for which the same taps meet the input."""
+
+    first: int
+    count: int
+    taps: tuple[int, ...]
+
+
+def _parts(window: Window, axis: int, size: int, outputs: int) -> list[_Part]:
+    def taps(output: int) -> tuple[int, ...]:
+        start = output * window.strides[axis] - window.before[axis]
+        return tuple(k for k in range(window.size[axis]) if start + k * window.dilations[axis] in range(size))
+
+    runs = ((list(run), used) for used, run in groupby(range(outputs), taps))
+    return [_Part(run[0], len(run), used) for run, used in runs]
+
+
+def split_by_taps(site: Site) -> Value | None:
+    """A window that is wide beside its image, as a dilated one can be -> unpadded convolutions, joined."""
+    if not isinstance(op := site.op, Conv):
+        return None
+    x, w = site.inputs
+    space, outputs = x.shape[2:], op.window.output(x.shape[2:])
+    sizes = [(n, m) for n, m in zip(space, outputs, strict=True) if isinstance(n, int) and isinstance(m, int)]
+    wide = len(sizes) == len(space) and all(0 < m <= 2 * r for (_, m), r in zip(sizes, op.window.reach, strict=True))
+    if not wide or not all(isinstance(n, int) for n in op.window.before):
+        return None
+    axes = [_parts(op.window, axis, *pair) for axis, pair in enumerate(sizes)]
+    count, pixels = math.prod(map(len, axes)), math.prod(m for _, m in sizes)
+    products = math.prod(sum(part.count * len(part.taps) for part in parts) for parts in axes)
+    cheaper = products < _WORTH_BELOW * pixels * op.window.taps and (count == 1 or pixels >= count * _FEWEST_PIXELS)
+    possible = count <= _MOST_PARTS and all(part.taps for parts in axes for part in parts)
+    return _joined(op, x, w, axes) if cheaper and possible and is_finite_constant(w) else None
+
+
+def _joined(op: Conv, x: Value, w: Value, axes: Sequence[Sequence[_Part]]) -> Value:
+    window, axis = op.window, len(op.window.size) - len(axes)
+    if not axes:
+        none = (0,) * axis
+        return apply(replace(op, window=replace(window, size=w.shape[2:], before=none, after=none)), x, w)  # type: ignore[arg-type]
+    stride, dilation, results = window.strides[axis], window.dilations[axis], []
+    for part in axes[0]:
+        start = part.first * stride + part.taps[0] * dilation - window.before[axis]
+        read = ops.narrow(x, 2 + axis, start, (part.count - 1) * stride + (len(part.taps) - 1) * dilation + 1)
+        results.append(_joined(op, read, ops.narrow(w, 2 + axis, part.taps[0], len(part.taps)), axes[1:]))
+    return ops.concat(results, 2 + axis)
+
+
+RULES = (split_by_taps,)

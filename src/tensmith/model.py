@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from numbers import Real
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from tensmith.runtime import checks
 from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.executable import Executable, Feeds, check_threads
 from tensmith.runtime.samples import sample_inputs
+
+if TYPE_CHECKING:
+    from tensmith.timing import Timings
 
 Sizes = Mapping[str, int]
 T = TypeVar("T")
@@ -64,7 +67,7 @@ class Model:
 
     def benchmark(self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0) -> Benchmark:
         """Times `run` for about `seconds`. Without `inputs` it makes some, with open dimensions at `sizes`."""
-        feeds = self._feeds(inputs, sizes)
+        feeds = self.timing_inputs(inputs, sizes)
 
         def timed_run() -> float:
             start = time.perf_counter()
@@ -79,7 +82,7 @@ class Model:
         """Times each kernel within whole runs, and holds it against this machine's peak. Arguments as `benchmark`."""
         from tensmith.codegen.peak import measure_peak  # running a model needs no code generator
 
-        feeds = self._feeds(inputs, sizes)
+        feeds = self.timing_inputs(inputs, sizes)
         times = np.median(_repeat(lambda: self._executable.kernel_times(feeds)[0], seconds), axis=0).tolist()
         peak = measure_peak(self.target, self.threads)
         dims = {dim: n for spec in self.inputs for dim, n in zip(spec.shape, feeds[spec.name].shape, strict=True)}
@@ -91,7 +94,22 @@ class Model:
         rate = sum(flops) / sum(times) if any(times) else 0.0
         return Profile(tuple(kernels), sum(times) * 1e3, rate / 1e9, rate / peak, peak / 1e9, self._conditions(feeds))
 
-    def _feeds(self, inputs: Feeds | None, sizes: Sizes | None) -> dict[str, Array]:
+    def time_evaluator(
+        self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **options: Any
+    ) -> Callable[[Feeds | None], Timings]:
+        """A function from inputs to seconds a run, timed in native code. `options` are those of `timing.Timing`."""
+        from tensmith.timing import Timing, check_count, time_runs  # loads the compiler
+
+        check_count("repeat", repeat)
+        timing = Timing(number=number, min_repeat_ms=min_repeat_ms, **options)
+
+        def evaluate(inputs: Feeds | None = None) -> Timings:
+            return time_runs(self._executable, self.timing_inputs(inputs), timing, repeat)
+
+        return evaluate
+
+    def timing_inputs(self, inputs: Feeds | None = None, sizes: Sizes | None = None) -> dict[str, Array]:
+        """`inputs` as the model takes them; or made-up ones, with open dimensions at `sizes`."""
         if inputs is not None:
             if sizes is not None:
                 raise InputError("give inputs or sizes, not both: the inputs' shapes already say what the sizes are")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import ml_dtypes
 import numpy as np
 
 from tensmith.autotune.cut import Feeds
@@ -140,7 +139,7 @@ def difference(got: Array, expected: Array, tolerance: float = _TOLERANCE) -> st
         allowed = float(expected.dtype.kind != "b" and expected.itemsize == 1)
     else:
         finite = expected[np.isfinite(expected)].astype(np.float64)
-        allowed = max(tolerance, 4 * float(ml_dtypes.finfo(expected.dtype).eps)) * np.abs(finite).max(initial=0)
+        allowed = max(tolerance, 4 * float(np.spacing(expected.dtype.type(1)))) * np.abs(finite).max(initial=0)
     wrong = ~np.isclose(got.astype(np.float64), expected.astype(np.float64), rtol=0, atol=allowed, equal_nan=True)
     if not wrong.any():
         return None

@@ -13,6 +13,7 @@ from tensmith.dispatch.records import Trial
 _HOPE = 0.06  # the gain that any task is expected to hold before it is tried
 _RECENT = 18  # trials
 _HEAD_START = 8  # trials that a fresh task counts as having had
+_QUICKEST_TRIAL = 0.02  # seconds
 
 
 @dataclass
@@ -63,4 +64,4 @@ class Scheduler:
     def _trial_seconds(self, account: _Account) -> float:
         """The average over all tasks stands in until the task has a record of its own."""
         average = (sum(x.spent for x in self._accounts) + 0.2) / (sum(x.measured for x in self._accounts) + 1)
-        return (account.spent + average * _HEAD_START) / (account.measured + _HEAD_START)
+        return max((account.spent + average * _HEAD_START) / (account.measured + _HEAD_START), _QUICKEST_TRIAL)

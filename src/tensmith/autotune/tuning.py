@@ -61,7 +61,7 @@ def tune_graph(
     journal.tell("building")
     with measuring(measure_option or _impatient(budget)) as measurer:  # workers start while the model builds
         untuned = Build(compiler.prepare(graph), target, {})
-        feeds = [Model(untuned.artifact, target.cores)._feeds(inputs, x) for x in wanted]
+        feeds = [Model(untuned.artifact, target.cores).timing_inputs(inputs, x) for x in wanted]
         shapes = tuple(_open_sizes(untuned.graph, x) for x in feeds)
         tasks = [task for task in extract_tasks(untuned.graph, target, shapes) if len(task.config_space) > 1]
         tuners = [tuner(task) for task in tasks]

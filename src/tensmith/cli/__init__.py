@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from typer import Typer
 
-from tensmith.cli import inspecting, running, tuning
+from tensmith.cli import inspecting, records, running, tuning
 from tensmith.errors import TensmithError
 from tensmith.reports import printable
 
@@ -21,6 +21,7 @@ app.command("tune")(tuning.tune)
 app.command("bench")(running.bench)
 app.command("profile")(running.profile)
 app.command("inspect")(inspecting.inspect)
+app.add_typer(records.app, name="records")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -20,12 +20,14 @@ Budget = Annotated[float, Option(metavar="SECONDS", help="How long to tune for."
 Log = Annotated[
     Path | None, Option(metavar="FILE", help="The log to resume from and append to.  [default: MODEL.tuning.jsonl]")
 ]
+Page = Annotated[Path | None, Option("--report", metavar="FILE.html", help="Describe the run in one HTML page.")]
 
 
 def tune(
     model: options.ModelName,
     budget: Budget = 120,
     log: Log = None,
+    page: Page = None,
     shape: options.Shapes = None,
     size: options.Sizes = None,
     target: options.TargetName = "host",
@@ -43,6 +45,7 @@ def tune(
             log,
             sizes=options.parse_sizes(size),
             progress=bar.show,
+            report=page,
             shapes=options.parse_shapes(shape),
             target=target,
             threads=threads,

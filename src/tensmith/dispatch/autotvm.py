@@ -60,7 +60,7 @@ def from_json(data: dict[str, Any]) -> AutoTVMRecord:
     return AutoTVMRecord(
         a(str, target),
         AutoTVMWorkload(a(str, name), shapes, _frozen(rest)),
-        " ".join(f"{knob}={json.dumps(value, separators=',:')}" for knob, _, value in list_of(list, entities)),
+        " ".join(f"{knob}={json.dumps(value).replace(' ', '')}" for knob, _, value in list_of(list, entities)),
         tuple(map(number, a(list, costs))),
         _ERRORS[code] if 0 <= a(int, code) < len(_ERRORS) else "unknown",
         json.dumps(data),

@@ -24,8 +24,12 @@ class Workload:
     """It is taken from the simplified graph, so fusion and layouts never change it."""
 
     op: str
-    attributes: tuple[tuple[str, str], ...]
+    attributes: tuple[tuple[str, str], ...] = field(compare=False)
     operands: tuple[Operand, ...]
+    _unordered: frozenset[tuple[str, str]] = field(init=False, repr=False)  # tools may reorder the keys of a log
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_unordered", frozenset(self.attributes))
 
     def __str__(self) -> str:
         return f"{self.op}({', '.join([*map(str, self.operands), *(f'{k}={v}' for k, v in self.attributes)])})"

@@ -68,8 +68,8 @@ class XGBTuner(Tuner):
 
         def score(choices: Sequence[Choice]) -> Array:
             changed = np.array([len(x.config.items() - leader.config.items()) for x in choices])
-            predicted: Array = model.inplace_predict(self._features(self.task.setting, choices))
-            return predicted / spread - _DOUBT * changed
+            predicted = model.inplace_predict(self._features(self.task.setting, choices))
+            return np.asarray(predicted / spread - _DOUBT * changed)
 
         return score
 

@@ -1,0 +1,129 @@
+"""Trials in real worker processes."""
+
+import os
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tunable import TARGET, changed, matmul_task, separable, twin_layers, weights
+
+import tensmith as ts
+from tensmith import autotune, compiler, ops
+from tensmith.autotune.measure import measuring
+from tensmith.autotune.race import difference
+from tensmith.codegen import compile_modules, to_llvm
+from tensmith.codegen.system import words_at
+from tensmith.dtypes import pointer
+from tensmith.loops.builder import forever, trace
+from tensmith.loops.expr import offset_by
+from tensmith.runtime import abi
+
+
+def with_run(artifact, body):
+    """The same artifact, but for what its run does."""
+    functions = [
+        trace(abi.RUN, dict.fromkeys(["context", "weights", "inputs", "outputs"], pointer), lambda x, *_: body(x)),
+        trace(abi.SIZES, {"inputs": pointer, "outputs": pointer}, lambda *_: None),
+    ]
+    return compile_modules([to_llvm(functions, artifact.target)], artifact.target)
+
+
+def test_every_kind_of_failure_becomes_a_trial_and_the_rest_go_on():
+    def hang(context):
+        with forever():
+            words_at(context)[abi.Context.SCRATCH] = 0
+
+    task = matmul_task()
+    good = compiler.build(task.cut.graph, task.cut.plan(task.default))
+    crashing = tuple(with_run(good, lambda context: words_at(offset_by(context, 1 << 60)).store(1)))
+    hanging = tuple(with_run(good, hang))
+
+    def build(graph, plan):
+        match max(group.choice.config.get("task_rows", 0) for group in plan.groups()):
+            case 1001:
+                raise ArithmeticError("a bug in a kernel")
+            case 1002:
+                os.abort()
+            case 1003:
+                return replace(good, objects=crashing)
+            case 1004:
+                return replace(good, objects=hanging)
+            case 1005:
+                return replace(good, weights=np.roll(good.weights, 4))
+        return compiler.build(graph, plan)
+
+    choices = [task.default, *(changed(task.default, task_rows=n) for n in range(1001, 1007))]
+    runner = autotune.LocalRunner(timeout=1, repeat=2)
+    with measuring(autotune.measure_option(autotune.LocalBuilder(build_func=build, n_parallel=1), runner)) as measurer:
+        trials = measurer.measure(task, choices)
+    assert [trial.error for trial in trials] == [None, "build", "crash", "crash", "timeout", "wrong", None]
+    assert "a bug in a kernel" in trials[1].message and "Segmentation" in trials[3].message
+    assert [len(trial.costs) for trial in trials] == [2, 0, 0, 0, 0, 0, 2] and trials[0].relative == 1
+
+
+def branching():
+    with ts.GraphBuilder() as builder:
+        x, flag = builder.input("x", ("batch", "length", 32)), builder.input("flag", (), bool)
+        x = ops.reshape(x, (x.shape[0] * x.shape[1], 32))
+        return builder.finish(ops.cond(flag, lambda: [ops.matmul(x, weights(32, 32))], lambda: [ops.softmax(x)]))
+
+
+def test_chains_subgraphs_and_open_sizes_are_measured_with_every_option(tmp_path):
+    marks = tmp_path / "marks"
+
+    @autotune.register_func
+    def mark():
+        with marks.open("a") as file:
+            file.write(".")
+
+    tasks = autotune.extract_from_program(separable(), target=TARGET)
+    tasks += autotune.extract_from_program(branching(), target=TARGET, sizes=[{"length": 5}, {"batch": 3}])
+    assert {"chain", "conv", "matmul", "softmax"} <= {task.workload.op for task in tasks}
+    options = {"number": 2, "repeat": 1, "cooldown_interval": 0.001, "enable_cpu_cache_flush": True}
+    with measuring(autotune.measure_option(runner=autotune.LocalRunner(f_preproc="mark", **options))) as measurer:
+        trials = [trial for task in tasks for trial in autotune.RandomTuner(task).step(measurer, 2)]
+    assert [trial.error for trial in trials] == [None] * 2 * len(tasks) == [None for _ in marks.read_text()]
+    assert next(trial.setting.sizes for trial in trials if trial.setting.workload.op == "matmul") == ((5,), (384,))
+
+
+def test_the_reference_is_the_plain_definition_in_the_models_layout():
+    (task,) = autotune.extract_from_program(separable(), ops=["chain"])
+    feeds = task.cut.feeds({})
+    first, second = (node.inputs[1].data for node in task.anchors[0])
+    wide = np.pad(np.maximum(np.einsum("oc,chw->ohw", first[:, :, 0, 0], feeds["x0"][0]), 0), [(0, 0), (1, 1), (1, 1)])
+    expected = np.einsum("chwij,cij->chw", np.lib.stride_tricks.sliding_window_view(wide, (3, 3), (1, 2)), second[:, 0])
+    reference = task.cut.reference(feeds)
+    assert len(reference) > 100 and {0, 13} <= set(feeds["points"][3, :100])
+    np.testing.assert_allclose(reference, expected[None][tuple(feeds["points"][:, : len(reference)])], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "dtype", "is_wrong"),
+    [
+        ([100, 1.01], [100, 1], np.float32, False),
+        ([100, 1.1], [100, 1], np.float32, True),
+        ([np.nan, np.inf, 1], [np.nan, np.inf, 1], np.float32, False),
+        ([np.inf, 2], [np.inf, 1], np.float32, True),
+        ([np.nan], [1], np.float32, True),
+        ([100.1], [100], np.float16, False),
+        ([7], [8], np.uint8, False),
+        ([7], [8], np.int32, True),
+        ([True], [False], bool, True),
+    ],
+)
+def test_what_counts_as_a_wrong_answer(got, expected, dtype, is_wrong):
+    assert bool(difference(np.array(got, dtype), np.array(expected, dtype))) == is_wrong
+
+
+def test_the_time_evaluator_takes_every_option():
+    calls = []
+    autotune.register_func(note := lambda: calls.append(time.monotonic()))
+    model, feeds = ts.compile(twin_layers(rows=2, width=8)), {"x": np.ones((2, 8), np.float32)}
+    timings = model.time_evaluator(1, 3, min_repeat_ms=20, cooldown_interval=0.001, f_preproc=note.__name__)(feeds)
+    assert len(timings.results) == len(calls) == 3 and min(timings.results) > 0 and timings.number > 1
+    assert model.time_evaluator(number=2, enable_cpu_cache_flush=True)().number == 2
+    with pytest.raises(ts.RunError, match="timeout"):
+        model.time_evaluator(timeout=1e-9)(feeds)
+    with pytest.raises(ts.InputError, match="number"):
+        model.time_evaluator(number=0)

@@ -1,0 +1,175 @@
+"""Whole tuning runs. Where a timing decides, one side is several times slower."""
+
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference import run_reference
+from tunable import TARGET, matmul_task, plan_of, trial_of, twin_layers
+
+import tensmith as ts
+from tensmith import autotune, kernels
+from tensmith.autotune.record import Trial, Verdict, load_from_file, pick_best
+from tensmith.dispatch import log
+from tensmith.kernels.base import Kernel
+from tensmith.kernels.matmul import MatmulKernel
+
+SLOW = {"rows": 1, "vectors": 1, "unroll": 1, "task_rows": 1}
+QUICK = autotune.measure_option(runner=autotune.LocalRunner(repeat=3))
+
+
+def matmuls(plan):
+    return [group.choice for group in plan.groups() if group.choice.implementation == "matmul"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "log.jsonl"
+
+
+def test_a_real_gain_is_applied_and_the_log_alone_gives_the_same_plan(path, monkeypatch):
+    good, usual = matmul_task().default, MatmulKernel.default
+    monkeypatch.setattr(MatmulKernel, "default", classmethod(lambda _, problem: replace(usual(problem), **SLOW)))
+    graph = twin_layers()
+    log.append(path, [trial_of(matmul_task(), 0.9, **good.config)])
+    tuning = autotune.tune_graph(graph, TARGET, budget=4, log=path)
+    assert len(tuning.verdict.choices) >= 2 and tuning.tuned_seconds < tuning.untuned_seconds
+    assert load_from_file(path)[1:] == [*tuning.trials, tuning.verdict]
+    feeds = {"x": np.random.default_rng(0).standard_normal((96, 128), np.float32)}
+    np.testing.assert_allclose(ts.Model(tuning.artifact).run(feeds), run_reference(graph, feeds), rtol=1e-4)
+    pick_best(path, path)
+    with autotune.apply_history_best(path):
+        assert plan_of(graph).to_json() == tuning.plan.to_json() != plan_of(twin_layers(rows=5)).to_json()
+    # With no trials to go by, the earlier verdict still defends its gain.
+    assert matmuls(autotune.tune_graph(graph, TARGET, budget=0.01, records=tuning.verdict).plan) == matmuls(tuning.plan)
+
+
+def test_a_trial_whose_gain_is_not_real_in_the_model_is_overruled(path):
+    task, page = matmul_task(), path.with_name("report.html")
+    log.append(path, [trial_of(task, 0.1, **SLOW)])
+    model = ts.tune(twin_layers(), budget=0.01, log=path, threads=2, report=page)
+    assert {kernel.source for kernel in model.artifact.kernels} == {"default"}
+    pick_best(path, best := path.with_name("best"))
+    with autotune.apply_history_best(best):
+        assert matmuls(plan_of(twin_layers())) == [task.default] * 2
+    text = page.read_text()
+    assert text.count("<svg") == 3 and str(task.workload) in text and not re.search(r'(src|href)="[^#]', text)
+
+
+def test_an_implementation_without_knobs_is_measured_once_and_can_win(path, monkeypatch):
+    class Fixed(Kernel):
+        name, runs = "fixed", MatmulKernel.runs
+
+        @classmethod
+        def preference(cls, problem):
+            return 0
+
+        def launches(self, operands):
+            problem = replace(self.problem, constant=(False, False))
+            return MatmulKernel(problem, MatmulKernel.default(problem)).launches(operands)
+
+    def build(graph, plan):
+        from tensmith import compiler, kernels
+
+        kernels.KERNELS.append(Fixed)
+        return compiler.build(graph, plan)
+
+    usual, option = MatmulKernel.default, replace(QUICK, builder=autotune.LocalBuilder(build_func=build, n_parallel=1))
+    monkeypatch.setattr(kernels, "KERNELS", [*kernels.KERNELS, Fixed])
+    monkeypatch.setattr(MatmulKernel, "default", classmethod(lambda _, problem: replace(usual(problem), **SLOW)))
+    monkeypatch.setattr(MatmulKernel, "space", classmethod(lambda _, problem: {}))
+    tuner = autotune.GATuner(matmul_task())
+    tuner.tune(10, option, callbacks=[autotune.callback.log_to_file(path)])
+    assert [trial.choice.implementation for trial in load_from_file(path)] == ["matmul", "fixed"]
+    with autotune.apply_history_best(path):
+        assert sum(group.choice == autotune.Choice("fixed", {}) for group in plan_of(twin_layers()).groups()) == 2
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_after_a_kill_or_ctrl_c_no_trial_is_lost_or_repeated_and_no_worker_is_left(path):
+    script = path.with_name("unguarded.py")
+    script.write_text(f"""if True:
+        import signal, sys
+        sys.path += {sys.path!r}
+        import tensmith, tunable
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def tell(state):
+            if state.trials:
+                print(state.trials, flush=True)
+        tensmith.tune(tunable.twin_layers(), 600, sys.argv[1], progress=tell)""")
+    finished = 0
+    for ending in (signal.SIGKILL, signal.SIGINT):
+        with subprocess.Popen([sys.executable, script, path], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+            finished += int(run.stdout.readline())
+            children = [int(x.parent.name) for x in Path("/proc").glob("[0-9]*/stat") if parent_of(x) == run.pid]
+            run.send_signal(ending)
+        assert len(children) >= 2
+        deadline = time.monotonic() + 20
+        while any(map(is_running, children)):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        with path.open("a") as file:
+            file.write('{"tensmith": 1, "ki')
+    records = load_from_file(path)
+    assert not any(isinstance(record, Verdict) for record in records)
+    assert len({(trial.setting, trial.choice) for trial in records}) == len(records) >= finished
+
+
+def parent_of(stat):
+    try:
+        return int(stat.read_text().rpartition(")")[2].split()[1])
+    except OSError:
+        return None
+
+
+def test_ten_grid_trials_on_resnet_apply_only_what_beat_the_default(path):
+    graph = ts.zoo.get("resnet18")
+    tasks = autotune.extract_from_program(graph, target=TARGET, ops=["conv"])
+    assert sum(task.count for task in tasks) == 20
+    for task in [task for task in tasks if task.default.implementation == "conv"][-4:]:
+        autotune.GridSearchTuner(task).tune(10, QUICK, callbacks=[autotune.callback.log_to_file(path)])
+    trials = load_from_file(path)
+    assert len(trials) == 40 and sum(trial.is_default for trial in trials) == 4
+    assert not any(trial.error for trial in trials)
+    pick_best(path, best := path.with_name("best"))
+    with autotune.apply_history_best(best):
+        applied = {group.choice for group in plan_of(graph).groups() if group.choice.source == "best"}
+    assert applied and applied <= {trial.choice for trial in trials if trial.is_default or trial.relative < 1}
+
+
+def test_the_example_of_autotvms_flow(tmp_path, monkeypatch, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "autotvm_flow.py"))
+    monkeypatch.chdir(tmp_path)
+    example["main"](task_count=1, n_trial=8)
+    printed = capsys.readouterr()
+    assert re.search(r"untuned: .* ms\ntuned: .* ms", printed.out) and "8/8" in printed.err
+    assert [type(record) for record in load_from_file("resnet18.best.jsonl")] == [Trial]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": 0}, "budget"),
+        ({"log": "no/such/folder/log"}, "cannot write"),
+        ({"log": os.devnull}, "not a regular file"),
+        ({"report": "model.onnx"}, ".html"),
+        ({"target": "aarch64" if TARGET.architecture == "x86_64" else "x86-64"}, "this machine lacks"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_tuning(options, message):
+    with pytest.raises(ts.TensmithError, match=message):
+        ts.tune(twin_layers(), **options)

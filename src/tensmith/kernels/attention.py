@@ -168,7 +168,7 @@ class _Head:
         with loop(cut.count(all_keys)) as number:
             block = cut.piece(all_keys, number)
             scores = scratch.take(float32, block.most * width)
-            left = Left(lambda _, key: keys.at(0, block.start + key), block.size, keys.stride(0) or 0)
+            left = Left(lambda _, key: keys.at(0, block.start + key), block.size, keys.stride(0) or 0, distant=True)
             first.multiply(left, packed, columns, Results(state.storing(scores)), scratch)
             view = self._for_any_head(scores, (1, 0), columns, block, self.key_count)
             if kernel.op.adjustments:

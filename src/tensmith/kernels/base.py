@@ -16,7 +16,7 @@ from tensmith.errors import ConfigError
 from tensmith.graph import Op, TensorType
 from tensmith.graph.op import symbols_of
 from tensmith.loops.builder import Pointer, when
-from tensmith.loops.expr import Expr, equal, offset_by
+from tensmith.loops.expr import Expr, equal, offset_by, operands
 from tensmith.runtime.abi import ALIGNMENT, SCRATCH_HEADER
 from tensmith.sym import Dim, Shape, Symbol
 from tensmith.target import Target
@@ -81,6 +81,9 @@ class Scratch:
         """`count` may depend on the model's sizes, but not on a loop."""
         start, self.size = self.size, self.size + sym.round_up(count * dtype.size, ALIGNMENT)
         return Pointer(offset_by(self._base, start), dtype)
+
+    def holds(self, place: Pointer) -> bool:
+        return self._base in operands(place.base)
 
     @contextmanager
     def unless_held(self, *dims: Dim) -> Iterator[None]:

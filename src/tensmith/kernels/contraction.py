@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tensmith import sym
 from tensmith.dtypes import float32, int32
@@ -22,6 +22,8 @@ _FMA_LATENCY = 4  # cycles, with two issued in each
 _L2_BYTES = 28  # that a core can stream in a cycle
 _TALLEST = 14  # more rows than this run out of registers for their addresses
 TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
+
+RightRow = Callable[[Dim], Sequence[Expr]]
 
 
 @dataclass(frozen=True)
@@ -51,28 +53,43 @@ class Tile:
         self,
         left: Sequence[Pointer],
         left_step: Dim,
-        right: Callable[[Dim], Sequence[Expr]],
+        right: RightRow,
         depth: Dim,
         unroll: int,
         ahead: Ahead | None = None,
+        next_rows: Dim | None = None,
     ) -> None:
-        """sums[m][n] += left[m][k * left_step] * right(k)[n] for k below `depth`, `dot.depth` values of k at a time."""
-        group = self.dot.depth
-        steps = depth // group
-        rounds, rest = steps // unroll, steps % unroll
+        """sums[m][n] += left[m][k * left_step] * right(k)[n] for k below `depth`, `dot.depth` values of k at a time.
+
+        The rows `next_rows` elements further on are prefetched, a line of each for every line that is used.
+        """
+        group, line = self.dot.depth, CACHE_LINE // self.dot.left.size
+        run = partial(self._run, left, left_step, right, unroll, ahead)
+        done = depth - depth % line if next_rows is not None and left_step == 1 and line % (unroll * group) == 0 else 0
+        if next_rows is not None and sym.possible_values(done) != [0]:
+            with loop(done // line) as i:
+                for row in left:
+                    (row + (next_rows + i * line)).prefetch(2)
+                run(i * line, line // group)
+        run(done, (depth - done) // group)
+        if depth % group != 0:
+            self._step(left, left_step, right, depth - depth % group, depth % group)
+
+    def _run(
+        self, left: Sequence[Pointer], step: Dim, right: RightRow, unroll: int, ahead: Ahead | None, k: Dim, steps: Dim
+    ) -> None:
+        group, rounds, rest = self.dot.depth, steps // unroll, steps % unroll
         if sym.possible_values(rounds) != [0]:
             with loop(rounds) as i:
                 if ahead:
-                    ahead.request(i * unroll * group, unroll * group)
+                    ahead.request(k + i * unroll * group, unroll * group)
                 for u in range(unroll):
-                    self._step(left, left_step, right, (i * unroll + u) * group, group)
+                    self._step(left, step, right, k + (i * unroll + u) * group, group)
         if sym.possible_values(rest) != [0]:
             with loop(rest, rounds * unroll) as i:
-                self._step(left, left_step, right, i * group, group)
-        if depth % group != 0:
-            self._step(left, left_step, right, steps * group, depth % group)
+                self._step(left, step, right, k + i * group, group)
 
-    def _step(self, left: Sequence[Pointer], step: Dim, right: Callable[[Dim], Sequence[Expr]], k: Dim, n: Dim) -> None:
+    def _step(self, left: Sequence[Pointer], step: Dim, right: RightRow, k: Dim, n: Dim) -> None:
         group = self.dot.depth
         self.add(((first + k * step).load(group, lane_mask(n, group)) for first in left), right(k))
 

@@ -167,11 +167,18 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
             steps = [source.stride(axis) or 0 for axis in range(1, len(region))]
             taps = [(n, step * gap) for n, step, gap in zip(window.size, steps[1:], window.dilations, strict=True)]
             lines, length = (sym.product(span.size for span in spans) for spans in (outer, inner))
-            left = Left(first_tap, length, steps[0], lines, sym.product(span.most for span in pixels), taps)
+            left = Left(
+                first_tap,
+                length,
+                steps[0],
+                lines,
+                sym.product(span.most for span in pixels),
+                taps,
+                not scratch.holds(source.base),
+            )
             results = Results(
                 lambda line, row, column, value, active: output.put(index(line, row, column), 1, value, active),
                 output.cost,
-                lambda line, row, column: output.prefetch(index(line, row, column)),
             )
             columns = region[1] if self.op.groups == 1 else Span.whole(self.columns)
             self.product.multiply(left, self._right(operands, group, columns, scratch), columns, results, scratch)

@@ -117,11 +117,16 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         with each_index(batches) as batch:
             at = self._batch_index(batch, 0)
             step = source.stride(-1) or 0
-            left = Left(lambda _, row: source.at(*at, rows.start + row, 0), rows.size, step, most_rows=rows.most)
+            left = Left(
+                lambda _, row: source.at(*at, rows.start + row, 0),
+                rows.size,
+                step,
+                most_rows=rows.most,
+                distant=not scratch.holds(source.base),
+            )
             results = Results(
                 lambda _, row, column, value, active: output.put((*batch, rows.start + row, column), -1, value, active),
                 output.cost,
-                lambda _, row, column: output.prefetch((*batch, rows.start + row, column)),
             )
             right = self._right(operands, self._batch_index(batch, 1), columns, scratch)
             self.product.multiply(left, right, columns, results, scratch)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from tensmith import sym
 from tensmith.compute.formula import Formula
 from tensmith.compute.lower import Scope
 from tensmith.compute.tensor import Tensor
@@ -31,12 +30,3 @@ class Output:
         scope = scope.vector(axes[axis], index[axis], value.lanes, active)
         scope.values[self._result] = value
         scope.store(self.view.base, self._offset, scope.value(self._formula.root))
-
-    def prefetch(self, index: Sequence[Dim]) -> None:
-        """Asks early for the lines that a `put` will need: the output's, and a residual's."""
-        formula = self._formula
-        bound = dict(zip(formula.axes, index, strict=True))
-        (self.view.base + sym.substitute(self._offset, bound)).prefetch(1)
-        for read in formula.plain_reads:
-            if isinstance(read.source, View) and formula.uses[read] == formula.uses_of(self._offset):
-                (read.source.base + sym.substitute(formula.offsets[read], bound)).prefetch(1)

@@ -42,6 +42,7 @@ class Left:
     lines: Dim = 1
     most_rows: Dim | None = None  # in all its lines; needed if the sum is blocked
     taps: Sequence[tuple[int, Dim]] = ()
+    distant: bool = False  # its rows may be in another core's cache, or in none
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,6 @@ class Results:
 
     put: Callable[[Dim, Dim, Dim, Expr, Dim], None]
     cost: int = 0
-    prefetch: Callable[[Dim, Dim, Dim], None] | None = None
 
 
 class Product:
@@ -188,18 +188,15 @@ class _Panel:
         with when(less(0, block)):
             for m, n, total in tile:
                 total.set((sums + m * product.width + n * product.lanes).load(product.lanes))
-        if self.results.prefetch:
-            with when(equal(block, product.blocks - 1)):
-                for m, n, _ in tile:
-                    self.results.prefetch(line, first + m, self.columns.start + n * product.lanes)
         rows = [left.row(line, first + m) for m in range(height)]
+        next_rows = left.row(line, first + height).offset - rows[0].offset if left.distant else None
         rows = rows if _evenly_spaced(rows) else [Pointer(row.address, row.dtype) for row in rows]
         depth = sym.minimum(product.depth - block * product.block, product.block)
         for tap, offset in self._taps():
             start = self.right.at(self.columns.start, block, tap)
             at_tap = [row + offset + block * product.block * left.step for row in rows]
             ahead = self._ahead(block, tap, *turn) if self.right.streamed else None
-            tile.accumulate(at_tap, left.step, partial(self._right_row, start), depth, product.unroll, ahead)
+            tile.accumulate(at_tap, left.step, partial(self._right_row, start), depth, product.unroll, ahead, next_rows)
         return tile
 
     def _taps(self) -> Iterator[tuple[Dim, Dim]]:

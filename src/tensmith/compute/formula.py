@@ -10,7 +10,7 @@ from tensmith import sym
 from tensmith.compute.tensor import Guard, Read, Reduce, Tensor, axes_over, dims_in, lookups_in, parts
 from tensmith.compute.view import View, index_of
 from tensmith.loops.expr import FUNCTIONS, Apply, Expr, cast, operands, postorder
-from tensmith.sym import Dim, Symbol
+from tensmith.sym import Dim, Shape, Symbol
 
 _OPEN_EXTENT = 64  # stands in for a size that is not known, when choosing between axes
 _FUNCTION_COST = 12
@@ -23,15 +23,15 @@ def operation_cost(x: Expr) -> int:
     return 4 if isinstance(x, Guard) else int(isinstance(x, Read))
 
 
-def likely_extent(axis: Symbol) -> int:
-    return max(axis.last + 1, 1) if isinstance(axis.last, int) else _OPEN_EXTENT
-
-
 class Formula:
-    """The element is written once with fresh axes, whose exact bounds let its addresses simplify."""
+    """The element is written once with fresh axes, whose exact bounds let its addresses simplify.
 
-    def __init__(self, tensor: Tensor) -> None:
+    `part` is the shape of the region that will be computed at a time, if that is not the whole tensor.
+    """
+
+    def __init__(self, tensor: Tensor, part: Shape | None = None) -> None:
         self.axes = axes_over(tensor.shape)
+        self._extents = dict(zip(self.axes, part or tensor.shape, strict=True))
         self.root = cast(tensor[index_of(self.axes)], tensor.dtype)
         self.nodes = list(postorder(self.root, children=parts))
         self.reductions = [x for x in self.nodes if isinstance(x, Reduce)]
@@ -43,6 +43,18 @@ class Formula:
         for x in self.nodes:
             used = (sym.free(*dims_in(x)) & self.loops).union(*(self.uses[part] for part in parts(x)))
             self.uses[x] = used.difference(x.axes) if isinstance(x, Reduce) else used
+
+    def extent(self, axis: Symbol) -> int:
+        """The likely length of the loop over an axis, of the output or of a reduction."""
+        size = self._extents.get(axis, axis.last + 1)
+        return max(1, size if isinstance(size, int) else min(size.interval[1], _OPEN_EXTENT))
+
+    def runs(self, axes: Iterable[Symbol]) -> int:
+        return math.prod(map(self.extent, axes))
+
+    def share_of_vector(self, axis: Symbol, lanes: int) -> float:
+        """Vector operations for each element along `axis`, counting the idle lanes of its tail."""
+        return math.ceil(self.extent(axis) / lanes) / self.extent(axis)
 
     def uses_of(self, *dims: Dim) -> frozenset[Symbol]:
         """The loops that these indices change with, through looked-up indices too."""
@@ -64,13 +76,13 @@ class Formula:
     def vectorisable(self, axes: Iterable[Symbol]) -> list[Symbol]:
         """All lanes must agree on how long a reduction is."""
         uneven = frozenset[Symbol]().union(*(self.uses_of(*x.extents) for x in self.reductions))
-        return [axis for axis in axes if axis.last != 0 and axis not in uneven]
+        return [axis for axis in axes if self.extent(axis) > 1 and axis not in uneven]
 
     def vector_cost(self, root: Expr, axis: Symbol | None, lanes: int, transposed: Collection[Expr] = ()) -> float:
         """The work under `root` with lanes along `axis`. What does not change along it may use a reduction's axis."""
         total = 0.0
         for x in postorder(root, children=parts):
-            runs = math.prod(map(likely_extent, self.uses[x]))
+            runs = self.runs(self.uses[x])
             own = self.uses[x] - self.uses[root] - set(self.axes) - self._axes_of(root)
             options = [axis] if axis in self.uses[x] else [None, *own]
             total += runs * min(self._lane_cost(x, along, lanes, x in transposed) for along in options)
@@ -82,8 +94,8 @@ class Formula:
 
     def _lane_cost(self, x: Expr, axis: Symbol | None, lanes: int, transposed: bool) -> float:
         if axis is None or x not in self.offsets:
-            return operation_cost(x) * (share_of_vector(axis, lanes) if axis else 1)
-        return share_of_vector(axis, lanes) * (
+            return operation_cost(x) * (self.share_of_vector(axis, lanes) if axis else 1)
+        return self.share_of_vector(axis, lanes) * (
             4 if transposed else access_cost(self.stride(self.offsets[x], axis), lanes)
         )
 
@@ -102,11 +114,6 @@ class Formula:
                 pending += [
                     (part, inner) for part in ((x.condition, x.otherwise) if isinstance(x, Guard) else parts(x))
                 ]
-
-
-def share_of_vector(axis: Symbol, lanes: int) -> float:
-    """Vector operations for each element along `axis`, counting the idle lanes of its tail."""
-    return math.ceil(likely_extent(axis) / lanes) / likely_extent(axis)
 
 
 def access_cost(stride: Dim | None, lanes: int) -> float:

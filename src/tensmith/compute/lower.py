@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from tensmith import sym
-from tensmith.compute.formula import Formula, likely_extent
+from tensmith.compute.formula import Formula
 from tensmith.compute.tensor import Check, Guard, Read, Reduce, Tensor, identity, lookups_in
 from tensmith.compute.view import View
 from tensmith.dtypes import DType, int32, int64
@@ -141,7 +141,7 @@ class Scope:
         scalar = replace(self, along=None, lanes=1, mask=None)
         if along is None:
             return scalar._accumulate(x, 1, None)
-        return across_lanes(x.combine, scalar._accumulate(x, widest_run(along, lanes), along))
+        return across_lanes(x.combine, scalar._accumulate(x, widest_run(self.formula, along, lanes), along))
 
     def _accumulate(self, x: Reduce, lanes: int, along: Symbol | None) -> Expr:
         neutral = e.as_expr(identity(x.combine, x.dtype), x.dtype)
@@ -174,9 +174,9 @@ class Scope:
                     yield scope.vector(along, start, lanes, active)
 
 
-def widest_run(axis: Symbol, lanes: int) -> int:
+def widest_run(formula: Formula, axis: Symbol, lanes: int) -> int:
     """Several registers at a time, where they divide the axis well: one sum alone waits on its own latency."""
-    extent = likely_extent(axis)
+    extent = formula.extent(axis)
     options = (4 * lanes, 2 * lanes) if isinstance(axis.last, int) else (2 * lanes,)
     return next((width for width in options if -extent % width <= extent // 8), lanes)
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from tensmith import sym
-from tensmith.compute.formula import Formula, access_cost, likely_extent, operation_cost, share_of_vector
+from tensmith.compute.formula import Formula, access_cost, operation_cost
 from tensmith.compute.lower import Scope, widest_run
 from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
 from tensmith.compute.tensor import Read, Tensor, dims_in
 from tensmith.compute.view import View, index_of
 from tensmith.loops.builder import Pointer, local, loop
 from tensmith.loops.vectors import lane_mask, transposed, vector_steps
-from tensmith.sym import Dim, Symbol
+from tensmith.sym import Dim, Shape, Symbol
 
 
 class Schedule:
@@ -24,8 +24,8 @@ class Schedule:
     row's statistics once.
     """
 
-    def __init__(self, tensor: Tensor, output: View, lanes: int) -> None:
-        self.formula = formula = Formula(tensor)
+    def __init__(self, tensor: Tensor, output: View, lanes: int, part: Shape | None = None) -> None:
+        self.formula = formula = Formula(tensor, part)
         self.output, self.native_lanes = output, lanes
         self.offset = output.offset_of(index_of(formula.axes))
         self.reduced = frozenset[Symbol]().union(*(formula.uses[x] for x in formula.reductions))
@@ -35,13 +35,11 @@ class Schedule:
         self.across, self.turned = self._transposition(self.along)
 
     def _cost(self, along: Symbol | None) -> float:
-        lanes, elements = self.native_lanes, math.prod(map(likely_extent, self.formula.axes))
-        store = (
-            1 if along is None else share_of_vector(along, lanes) * access_cost(sym.stride(self.offset, along), lanes)
-        )
-        return (
-            self.formula.vector_cost(self.formula.root, along, lanes, self._transposition(along)[1]) + elements * store
-        )
+        formula, lanes, store = self.formula, self.native_lanes, 1.0
+        if along is not None:
+            store = formula.share_of_vector(along, lanes) * access_cost(sym.stride(self.offset, along), lanes)
+        computing = formula.vector_cost(formula.root, along, lanes, self._transposition(along)[1])
+        return computing + formula.runs(formula.axes) * store
 
     def _transposition(self, along: Symbol | None) -> tuple[Symbol | None, list[Read]]:
         """Reads that are scattered along the lanes but adjacent along another axis can be loaded as squares."""
@@ -51,7 +49,7 @@ class Schedule:
         scattered = [x for x in self.formula.plain_reads if access_cost(sym.stride(offsets[x], along), lanes) > lanes]
         for axis in self.order:
             turned = [x for x in scattered if sym.stride(offsets[x], axis) == 1]
-            if turned and axis is not along and likely_extent(axis) > 2:
+            if turned and axis is not along and self.formula.extent(axis) > 2:
                 return axis, turned
         return None, []
 
@@ -77,10 +75,11 @@ class Schedule:
         """Tiles of about `work` operations. Axes that share a reduction stay whole, or each tile would repeat it."""
         formula, cuts = self.formula, dict[Symbol, Cut]()
         sizes = {axis: span.size for axis, span in zip(formula.axes, self.region, strict=True)}
-        terms = (math.prod(map(likely_extent, formula.uses[x] - set(formula.axes))) for x in formula.nodes)
-        inside: Dim = max(1, sum(operation_cost(x) * n for x, n in zip(formula.nodes, terms, strict=True) if n == 1))
         shared = [axis for axis in self.order if formula.reductions and axis not in self.reduced]
-        inside = inside * sym.product(sizes[axis] for axis in shared) + self._reduction_work()
+        inner = {x: formula.uses[x].difference(formula.axes) for x in formula.nodes}
+        each = max(1, sum(operation_cost(x) for x, axes in inner.items() if not axes))
+        reducing = sum(operation_cost(x) * formula.runs(axes) for x, axes in inner.items() if axes)
+        inside = each * sym.product(sizes[axis] for axis in shared) + reducing
         for axis in reversed(self.order):
             granule = self._width() if axis in (self.along, self.across) else 1
             if axis in shared:
@@ -90,13 +89,9 @@ class Schedule:
                 inside = inside * sizes[axis]
         return Tiling(tuple(cuts[axis] for axis in formula.axes), tuple(map(formula.axes.index, self.order)))
 
-    def _reduction_work(self) -> int:
-        inner = ((x, self.formula.uses[x] - set(self.formula.axes)) for x in self.formula.nodes)
-        return sum(operation_cost(x) * math.prod(map(likely_extent, axes)) for x, axes in inner if axes)
-
     def _width(self) -> int:
         if self.along is not None and self.along in self.reduced:
-            return min(widest_run(self.along, self.native_lanes), 2 * self.native_lanes)
+            return min(widest_run(self.formula, self.along, self.native_lanes), 2 * self.native_lanes)
         return self.native_lanes
 
     def compute(self, region: Region) -> None:
@@ -172,4 +167,4 @@ def axes_by_spacing(offset: Dim, axes: Sequence[Symbol]) -> tuple[int, ...]:
 
 def fill(tensor: Tensor, output: View, region: Region, lanes: int) -> None:
     """Computes a region of `tensor` into `output`."""
-    Schedule(tensor, output, lanes).compute(region)
+    Schedule(tensor, output, lanes, tuple(span.most for span in region)).compute(region)

@@ -37,6 +37,8 @@ def fold_constant(op: Op, inputs: Sequence[Value], output: TensorType) -> Array 
         return None
     if output.size > max(_SMALL, sum(array.size for array in arrays)):
         return None
+    if (array := op.fold(*arrays)) is not None:
+        return array
     tensor = op.tensor(output, *map(from_array, arrays))
     if op.kind not in (Kind.VIEW, Kind.ELEMENTWISE) and output.size:
         terms = terms_of(tensor[axes_over(output.shape)])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, flatten
-from tensmith.dtypes import DType, int64
+from tensmith.dtypes import Array, DType, int64
 from tensmith.loops.expr import Expr, Operand, as_expr, equal, select
 from tensmith.sym import Dim, Shape, Sym, Symbol
 
@@ -92,6 +92,10 @@ class Op:
 
     def simplify(self, *inputs: Any) -> Value | None:
         """A simpler value that is always the same, whoever else uses the inputs."""
+        return None
+
+    def fold(self, *inputs: Any) -> Array | None:
+        """The result for constant inputs, if NumPy has a far quicker way to it than the index expression."""
         return None
 
     def flops(self, *inputs: Any) -> Dim:

@@ -184,6 +184,10 @@ class _Head:
         )
 
 
+def _larger(a: Expr, b: Expr) -> Expr:
+    return e.select(a < b, b, a)
+
+
 def _whole_vectors(count: Dim, lanes: int, most: int) -> Dim:
     """`count` rounded up, with bounds so tight that each width gets a tile of its own."""
     vectors = sym.ceil_div(count, lanes)
@@ -219,9 +223,11 @@ class _State:
         with self._each_vector() as at:
             before = (self.largest + at).load(self.lanes)
             running = Register(before)
-            with loop(count) as key:
-                score, best = (scores + key * self.width + at).load(self.lanes), running.get()
-                running.set(e.select(best < score, score, best))
+            with loop(sym.ceil_div(count, 4)) as i:  # four at a time, or each would wait for the last comparison
+                a, b, c, d = (
+                    (scores + sym.minimum(4 * i + j, count - 1) * self.width + at).load(self.lanes) for j in range(4)
+                )
+                running.set(_larger(running.get(), _larger(_larger(a, b), _larger(c, d))))
             (self.largest + at).store(largest := running.get())
             base = e.select(e.equal(largest, -math.inf), 0, largest)  # every key so far is masked
             (self.shrink + at).store(shrink := e.apply("exp", before - base))

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensmith.compute.tensor import Tensor, reduce
-from tensmith.dtypes import DType
+from tensmith.dtypes import Array, DType
 from tensmith.errors import ModelError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops import expr as e
@@ -37,6 +39,10 @@ class Matmul(Op):
             return e.cast(a[(*left, index[-2], *k)], self.total) * e.cast(b[(*right, *k, index[-1])], self.total)
 
         return reduce("add", [b.shape[-2]], term)
+
+    def fold(self, a: Array, b: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(a.astype(self.total.numpy) @ b.astype(self.total.numpy))
 
     def flops(self, a: TensorType, b: TensorType) -> Dim:
         return 2 * self.infer(a, b).size * b.shape[-2]

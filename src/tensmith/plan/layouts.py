@@ -1,10 +1,9 @@
 """Chooses how each stored value lies in memory. A kernel that needs another layout converts as it reads."""
 
-import math
 from collections.abc import Mapping
 
 from tensmith import sym
-from tensmith.compute.formula import Formula, likely_extent
+from tensmith.compute.formula import Formula
 from tensmith.compute.schedule import axes_by_spacing
 from tensmith.compute.tensor import Tensor, lookups_in
 from tensmith.compute.view import Layout
@@ -49,7 +48,7 @@ def _like_inputs(draft: Draft, layouts: Mapping[Value, Layout]) -> Layout:
             offset = sym.substitute(exact, {s: axes[-1] if axes else 0 for s, axes in moves.items()})
             if all(axis in sym.free(offset) or axis.last == 0 for axis in formula.axes):
                 order = axes_by_spacing(offset, formula.axes)
-                votes[order] = votes.get(order, 0) + math.prod(map(likely_extent, formula.uses[read]))
+                votes[order] = votes.get(order, 0) + formula.runs(formula.uses[read])
     if not votes:
         inputs = (x for node in draft.nodes for x in node.inputs if x in layouts and x.rank == value.rank)
         return next((Layout(layouts[x].order) for x in inputs), Layout.row_major(value.rank))

@@ -54,7 +54,8 @@ def test_operators_with_open_dimensions(name):
 
 def test_shape_arithmetic_leaves_no_nodes():
     graph = f"""(float[n,t,12] x) => (y) {{ {constant("zero", 0)} {constant("two", 2)} {constant("heads", 3, -1)}
-        shape = Shape(x) front = Slice(shape, zero, two) target = Concat<axis=0>(front, heads) y = Reshape(x, target) }}"""
+        shape = Shape(x) front = Slice(shape, zero, two) target = Concat<axis=0>(front, heads)
+        y = Reshape(x, target) }}"""
     (node,) = import_onnx(model(graph)).nodes
     assert str(node.output.type) == "float32[n, t, 3, 4]"
 
@@ -127,8 +128,10 @@ def test_branches_may_differ_in_size():
 
 def test_a_loop_that_grows_a_value_and_stops_itself():
     graph = """(float[n] x, int64 most, bool go) => (grown, sums) <int64 limit = {12}> {
-        grown, sums = Loop(most, go, x) <body = b (int64 i, bool c, float[?] v) => (bool again, float[?] next, float s) {
-            next = Concat<axis=0>(v, x) size = Size(next) again = Less(size, limit) s = ReduceSum<keepdims=0>(next) }> }"""
+        grown, sums = Loop(most, go, x) <
+        body = b (int64 i, bool c, float[?] v) => (bool again, float[?] next, float s) {
+            next = Concat<axis=0>(v, x) size = Size(next) again = Less(size, limit)
+            s = ReduceSum<keepdims=0>(next) }> }"""
     cases = [(2, 9, True), (5, 1, True), (3, 0, True), (3, 4, False)]
     assert_one_build_matches(model(graph), *((floats(n), np.int64(most), np.bool_(go)) for n, most, go in cases))
 
@@ -136,7 +139,8 @@ def test_a_loop_that_grows_a_value_and_stops_itself():
 def test_nested_loops_with_the_trip_number_as_a_vector():
     graph = """(int64 n, bool go, int64[1] start) => (y) { y = Loop(n, go, start) <
         body = outer (int64[1] i, bool c, int64[1] a) => (c, int64[1] b) { b = Loop(i, go, a) <
-            body = inner (int64[1] j, bool d, int64[?] u) => (d, int64[?] v) { w = Concat<axis=0>(u, i, j) v = ReduceSum(w) }> }> }"""
+            body = inner (int64[1] j, bool d, int64[?] u) => (d, int64[?] v) {
+                w = Concat<axis=0>(u, i, j) v = ReduceSum(w) }> }> }"""
     assert ts.compile(model(graph))(np.int64(5), np.True_, ints(1)) == 1 + sum(
         i + j for i in range(5) for j in range(i)
     )

@@ -50,7 +50,8 @@ def test_an_untidy_file_loads():
 def test_local_functions_take_attributes_defaults_and_optional_inputs():
     graph = """(float[3] x) => (float y) <float top = {5.0}> { a = my.Outer<gain = 3.0>(x, top) y = my.Outer(a) }
         <domain: "my", opset_import: ["": 21, "my": 1]>
-        Outer <gain: float = 2.0> (x, top) => (y) { scaled = my.Inner<factor: float = @gain>(x) y = Clip(scaled, , top) }
+        Outer <gain: float = 2.0> (x, top) => (y)
+            { scaled = my.Inner<factor: float = @gain>(x) y = Clip(scaled, , top) }
         <domain: "my", opset_import: ["": 21]>
         Inner <factor> (x) => (y) { k = Constant<value_float: float = @factor>() y = Mul(x, k) }"""
     assert_array_equal(ts.compile(model(graph, imports=', "my": 1'))(X), [6, 10, 10])

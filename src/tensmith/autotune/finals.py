@@ -70,7 +70,9 @@ class Finals:
             tick()
             self._compare(rivals, self._comparison(1 + len(rivals)) + spare(len(rivals)) / 2)
             tick()
-            rivals = [self._build(self._best_of_each(rivals)), *defenders]
+            # Gains too small to show in any one block may still add up.
+            fastest = min(rivals, key=lambda build: float(np.median(self.times[build].sum(axis=(1, 2)))))
+            rivals = [self._build(self._best_of_each(rivals) or fastest.choices), *defenders]
         rivals = [build for build in dict.fromkeys(rivals) if build is not self.untuned and self._agrees(build)]
         if rivals:
             tick()

@@ -17,7 +17,7 @@ from tensmith.timing import Stopwatch, Sweep, Timing
 
 _TOLERANCE = 2e-4  # of the largest output; Winograd's transforms lose about this much
 _MOST_ROUNDS = 17
-_FALLING_BEHIND = {1: 2.5, 3: 1.15, 7: 1.04}  # after so many rounds, those this much slower than the leader stop
+_FALLING_BEHIND = {1: 4.0, 3: 1.12, 7: 1.03}  # after so many rounds, those that are this much slower stop
 
 _sweeps: dict[int, Sweep] = {}
 
@@ -109,16 +109,19 @@ def race(course: Course, candidates: list[Artifact]) -> list[Result | Failure]:
             with time_limit(course.timing.timeout):
                 times[number].append([watch.repeat() for watch in contenders[number].watches])
         if not course.repeat and rounds in _FALLING_BEHIND:
-            ratios = {number: _relative(times[number], times[0]) for number in running}
-            limit = min(ratios.values()) * _FALLING_BEHIND[rounds]
-            if (running := [number for number in running if number == 0 or ratios[number] < limit]) == [
-                0
-            ] and rounds > 1:
+            running = _in_contention({number: _relative(times[number], times[0]) for number in running}, rounds)
+            if running == [0] and rounds > 1:
                 break
     return [
         failure or Result(tuple(round(sum(row), 9) for row in own), _relative(own, times[0]))
         for failure, own in zip(failures, times, strict=True)
     ]
+
+
+def _in_contention(ratios: dict[int, float], rounds: int) -> list[int]:
+    """One that seems to beat the default is not stopped early, when a single disturbed repeat could explain that."""
+    leader = min(ratios.values()) if rounds == max(_FALLING_BEHIND) else 1.0
+    return [number for number, ratio in ratios.items() if number == 0 or ratio < leader * _FALLING_BEHIND[rounds]]
 
 
 def _relative(times: list[list[float]], yardstick: list[list[float]]) -> float:

@@ -29,10 +29,16 @@ class _Account:
         return self.untuned * min([1.0, *(trial.score for trial in trials[: max(0, len(trials) - without_last)])])
 
     def promise(self) -> float:
-        """The seconds that one more trial may save. Hope fades with every trial, and a recent gain renews it."""
-        now = self.seconds()
-        gained = min(self.seconds(without_last=_RECENT) - now, 0.2 * now)
-        return (_HOPE * now + gained) / (len(self.tuner.trials) + _HEAD_START)
+        """The seconds that one more trial may save.
+
+        Hope fades with every trial, and faster if none comes near the default. A recent gain renews it.
+        """
+        now, trials = self.seconds(), self.tuner.trials.values()
+        gained = min(self.seconds(without_last=_RECENT) - now, 2 * _HOPE * now)
+        nearest = min((trial.score for trial in trials if not trial.is_default), default=1.0)
+        discouraged = min(max(nearest - 1, 0), 1) * len(trials)
+        kernels = len(self.tuner.task.anchors[0])  # a chain's time is that of several tasks
+        return (_HOPE * now / kernels + gained) / (len(trials) + _HEAD_START) / (1 + discouraged)
 
 
 class Scheduler:

@@ -94,6 +94,8 @@ def extract_tasks(
         query = site.query
         if ops is None or query.workload.op in ops:
             first = site.anchors(site.spaces()[0][0])[0] if query.workload.op == chain.NAME else _anchor(site)
+            if any(likely_size(first.output.type.size, x) < 1 for x in values):
+                continue
             open_sizes = [n for x in first.inputs for n in x.shape if not isinstance(n, int)]
             shapes = tuple(dict.fromkeys(tuple(likely_size(n, x) for n in open_sizes) for x in values))
             found.setdefault(Setting(query.workload, query.epilogue, shapes, Machine.of(target)), []).append(site)

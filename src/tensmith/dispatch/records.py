@@ -131,7 +131,7 @@ def _from_choice(choice: Choice) -> dict[str, Any]:
 
 def from_json(data: dict[str, Any], source: str) -> Trial | Verdict:
     """Raises KeyError or ValueError for what is not a record. Fields that later versions add are ignored."""
-    if data["tensmith"] != VERSION:
+    if a(int, data["tensmith"]) != VERSION:
         raise ValueError(f"it is in version {data['tensmith']!r} of the format, which needs a newer Tensmith")
     if data["kind"] not in ("trial", "verdict"):
         raise ValueError(f"a record of kind {data['kind']!r} needs a newer Tensmith")

@@ -26,7 +26,6 @@ OTHER_SIZES = {
     "piper": [phonemes(23)],
     "lstm": [sequence(5, 17)],
     "unet": [image(2, 48, 80)],
-    **{name: [decoder.feeds(1, 32), decoder.feeds(3, 7, batch=2)] for name, decoder in DECODERS.items()},
 }
 
 
@@ -59,6 +58,13 @@ def first_feeds(decoder: Decoder) -> Feeds:
     return feeds
 
 
+def later_feeds(session: onnxruntime.InferenceSession, decoder: Decoder) -> Iterator[Feeds]:
+    """One token and then several, each after the cache that a prompt really leaves."""
+    for length, past, batch in [(1, 32, 1), (3, 7, 2)]:
+        _, *cache = session.run(None, decoder.feeds(past, 0, batch))
+        yield decoder.feeds(length, past, batch) | dict(zip(decoder.names("past"), cache, strict=True))
+
+
 def greedy(run, decoder: Decoder, feeds: Feeds) -> Iterator[int]:
     for _ in range(NEW_TOKENS):
         logits, *cache = run(feeds)
@@ -70,15 +76,15 @@ def greedy(run, decoder: Decoder, feeds: Feeds) -> Iterator[int]:
 
 
 def check(name: str) -> Iterator[tuple[bool, str]]:
-    benchmark = BENCHMARKS[name]
+    benchmark, decoder = BENCHMARKS[name], DECODERS.get(name)
     session, start = oracle(benchmark), time.perf_counter()
     model = tensmith.compile(benchmark.file())
     yield True, f"compiled in {time.perf_counter() - start:.1f} s"
-    for feeds in [benchmark.feeds(), *OTHER_SIZES.get(name, [])]:
+    for feeds in [benchmark.feeds(), *(later_feeds(session, decoder) if decoder else OTHER_SIZES.get(name, []))]:
         error = largest_error(model.run(feeds), session.run(None, feeds))
         shape = "x".join(map(str, next(iter(feeds.values())).shape))
         yield error <= tolerance(name), f"{shape}: error {error:.1e} of {tolerance(name):.0e} allowed"
-    if decoder := DECODERS.get(name):
+    if decoder:
         feeds = first_feeds(decoder)
         ours, theirs = (list(greedy(run, decoder, feeds)) for run in (model.run, lambda x: session.run(None, x)))
         same = sum(a == b for a, b in zip(ours, theirs, strict=True))

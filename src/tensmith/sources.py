@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from tensmith.frontends.onnx import OnnxSource
 
-    Source = OnnxSource | Graph | Module | ExportedProgram
+    Source: TypeAlias = OnnxSource | Graph | Module | ExportedProgram
 
 
 def _is_module(model: object) -> bool:

@@ -115,7 +115,7 @@ def _with_room(buffer: Array, growth: Growth, length: int, room: int) -> Array:
 
 def _spelled_out(patterns: Mapping[str, str], graph: Graph) -> dict[str, str]:
     inputs, outputs = ({spec.name: spec for spec in specs} for specs in (graph.input_specs, graph.output_specs))
-    ties = {}
+    ties: dict[str, str] = {}
     for pattern, target in patterns.items():
         head, star, tail = pattern.partition("*")
         names = [y for y in outputs if (y.startswith(head) and y[len(head) :].endswith(tail) if star else y == pattern)]

@@ -36,7 +36,7 @@ def _array_at(address: int, shape: Sequence[int], element_type: Any) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
         raise InputError("the address of a bound buffer cannot be 0")
-    return np.frombuffer((ctypes.c_char * size).from_address(address) if size else bytearray(), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address or 0)), dtype).reshape(shape)
 
 
 class OrtValue:

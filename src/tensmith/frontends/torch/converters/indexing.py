@@ -70,7 +70,7 @@ def _arranged(x: Value, picks: dict[int, Value]) -> tuple[list[int], Value, list
 def _index(call: Call, x: Value, indices: Indices) -> Value:
     picks = _by_axis(indices)
     if len(picks) == 1:
-        return ops.gather(x, *picks.values(), *picks)
+        return ops.gather(x, picks[min(picks)], min(picks))
     order, tuples, result_order = _arranged(x, picks)
     return ops.transpose(ops.gather_nd(ops.transpose(x, order), tuples), result_order)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tensmith import ops, sym
 from tensmith.compute.tensor import Combine
@@ -17,7 +17,8 @@ Extreme = Literal["min", "max"]
 
 def _axes(x: Value, dim: Axes) -> Sequence[int]:
     """No axes mean all of them, and a scalar may be reduced along axis 0."""
-    return [dim] if isinstance(dim, int) and x.rank else dim if dim and x.rank else range(x.rank)  # type: ignore[return-value]
+    axes = [dim] if isinstance(dim, int) else dim
+    return axes if axes and x.rank else range(x.rank)
 
 
 def _operand(call: Call, x: Value) -> Value:
@@ -44,13 +45,14 @@ def _accumulate(combine: Literal["add", "mul"], call: Call, x: Value, dim: int, 
     return ops.accumulate(combine, _operand(call, x), dim) if x.rank else x
 
 
-for _combine, _name in (("add", "sum"), ("mul", "prod")):
+_TOTALS: dict[str, Literal["add", "mul"]] = {"sum": "add", "prod": "mul"}
+for _name, _combine in _TOTALS.items():
     converter(_name)(partial(_reduce, _combine))
     converter(f"cum{_name}")(partial(_accumulate, _combine))
-for _name in ("min", "max"):
-    converter(f"a{_name}", f"{_name}.default")(partial(_reduce, _name))
-    converter(f"arg{_name}")(partial(_position, _name))
-    converter(f"{_name}.dim")(partial(_with_position, _name))
+for _extreme in get_args(Extreme):
+    converter(f"a{_extreme}", f"{_extreme}.default")(partial(_reduce, _extreme))
+    converter(f"arg{_extreme}")(partial(_position, _extreme))
+    converter(f"{_extreme}.dim")(partial(_with_position, _extreme))
 
 
 @converter("any")

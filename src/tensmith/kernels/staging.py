@@ -31,7 +31,7 @@ class RegionKernel(Kernel[O, C]):
     channelwise: ClassVar[bool] = False  # each output channel needs only the input channel of the same number
 
     def tiling(self) -> Tiling:
-        """Its tasks when it runs alone. Any region that it is asked for starts at multiples of these granules."""
+        """Its tasks when it runs alone. In a chain, only the channels of a region keep to these granules."""
         raise NotImplementedError
 
     def needs(self, region: Region) -> Region:
@@ -95,9 +95,11 @@ class Stage:
         return view
 
     def _padded_axes(self) -> list[bool]:
-        reach = self.kernel.needs(whole(self.kernel.problem.output.shape))
-        sizes = self.operands.inputs[0].shape
-        return [not (sym.nonnegative(s.start) and sym.at_most(s.stop, n)) for s, n in zip(reach, sizes, strict=True)]
+        """A region that the next kernel asks for may start anywhere, and a tile on its last element sticks out most."""
+        shape = self.kernel.problem.output.shape
+        last = whole(shape) if self.operands.outputs else tuple(Span(n - 1, 1, 1) for n in shape)
+        axes = zip(self.kernel.needs(whole(shape)), self.kernel.needs(last), self.operands.inputs[0].shape, strict=True)
+        return [not (sym.nonnegative(first.start) and sym.at_most(end.stop, n)) for first, end, n in axes]
 
     def _pad(self, buffer: View, needed: Region, inside: Region) -> None:
         """By the buffer's own indices: a schedule relies on an index being within its tensor, and padding is not."""

@@ -1,0 +1,42 @@
+"""Random shapes and configs of every kernel against float64 NumPy, under guard pages, with NaN and infinity."""
+
+import kernel_cases as cases
+import pytest
+from random_plans import seeds
+from twins import check
+
+# What to draw, the implementation that has to run it, and how many cases.
+KINDS = [
+    (cases.formula, "generic", 32),
+    (cases.matmul, "generic", 4),
+    (cases.conv, "generic", 4),
+    (cases.pool, "generic", 4),
+    (cases.matmul, "matmul", 24),
+    (cases.conv, "conv", 20),
+    (cases.winograd, "winograd", 12),
+    (cases.depthwise, "depthwise", 8),
+    (cases.pool, "depthwise", 8),
+    (cases.attention, "attention", 12),
+    (cases.image_chain, "chain", 8),
+    (cases.unpadded_chain, "winograd+chain", 4),
+    (cases.matmul_chain, "chain", 4),
+]
+
+
+def each_case(share):
+    every = [
+        pytest.param(draw, name, seed, id=f"{draw.__name__}-{name}-{seed}")
+        for draw, name, count in KINDS
+        for seed in seeds(count // share)
+    ]
+    return pytest.mark.parametrize(("draw", "implementation", "seed"), every)
+
+
+@each_case(share=1)
+def test_a_kernel_agrees_with_numpy(draw, implementation, seed):
+    check(draw, seed, implementation, same_specials=draw is not cases.attention)
+
+
+@each_case(share=4)
+def test_any_layout_gives_the_same_result(draw, implementation, seed):
+    check(draw, 1_000_001 + seed, implementation, layouts=True, same_specials=draw is not cases.attention)

@@ -1,0 +1,89 @@
+"""Plans with random machines, configs and layouts. None of these may change a result."""
+
+import os
+from dataclasses import replace
+
+from native import HOST, RUNNABLE
+
+from tensmith import kernels
+from tensmith.compute.view import Layout
+from tensmith.dispatch import Choice
+from tensmith.dispatch.history import ApplyChoices
+from tensmith.errors import ConfigError
+from tensmith.graph import Kind
+from tensmith.kernels import chain
+from tensmith.plan.planner import make_plan, plan_and_sites, problem_of
+
+_TRIES = 50
+
+
+def seeds(count):
+    """TENSMITH_TEST_SCALE=20 runs twenty times as many cases."""
+    return range(count * int(os.environ.get("TENSMITH_TEST_SCALE", "1")))
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def random_target(rng, number):
+    """The instruction sets take turns. With small caches, small tensors are blocked as large ones are."""
+    target = (targets := [*RUNNABLE, HOST])[number % len(targets)]
+    shrink = pick(rng, [1, 1, 16])
+    return replace(target, cores=pick(rng, [1, 2, 2, 7]), l1=target.l1 // shrink, l2=target.l2 // shrink**2)
+
+
+def random_plan(rng, graph, target, prefer=()):
+    """`prefer` names implementations to use wherever they can be."""
+    choices = {}
+    for chains in (False, True):  # a chain's space follows from its members' configs
+        with ApplyChoices(choices):
+            sites = plan_and_sites(graph, target)[1]
+        for site in sites:
+            if (site.query.workload.op == chain.NAME) == chains:
+                spaces = site.spaces() if chains else _spaces(problem_of(site.graph.nodes[site.query.node[-1]], target))
+                preferred = [space for space in spaces if space[0].implementation in prefer]
+                choices[site.query.place] = _random_choice(rng, site, *pick(rng, preferred or spaces))
+    with ApplyChoices(choices):
+        return make_plan(graph, target)
+
+
+def _spaces(problem):
+    return [(kernels.default_choice(problem, kernel), kernel.space(problem)) for kernel in kernels.kernels_for(problem)]
+
+
+def _random_choice(rng, site, default, space):
+    """Now and then a value from outside the space, as a record may hold: it must work or be refused."""
+
+    def draw(knob, value):
+        if type(value) is int and rng.random() < 0.15:
+            return pick(rng, [-1, 0, 1, 1, 2, 3, 5, 16, 40])
+        return pick(rng, space.get(knob) or [value])
+
+    for _ in range(_TRIES if rng.random() < 0.8 else 0):
+        choice = Choice(default.implementation, {knob: draw(knob, value) for knob, value in default.config.items()})
+        try:
+            site.steps(choice)
+        except ConfigError:
+            continue
+        return choice
+    return default
+
+
+def implementations(plan):
+    choices = (choice for step in plan.steps for choice in (step.chain, *(group.choice for group in step.groups)))
+    return {choice.implementation for choice in choices if choice}
+
+
+def with_random_layouts(rng, graph, plan):
+    """Any order of axes, channel blocks that need not divide the channels, and row pitches."""
+
+    def changed(group):
+        node = graph.nodes[group.nodes[-1]]
+        if graph.nodes[group.anchor].op.kind == Kind.OPAQUE or node.output.rank < 2:
+            return group
+        rank = node.output.rank
+        order = pick(rng, [Layout.channels_last(rank).order, tuple(rng.permutation(rank).tolist())])
+        return replace(group, layout=Layout(order, pick(rng, [0, 0, 3, 8, 16]), pick(rng, [0, 0, 1, 16])))
+
+    return replace(plan, steps=tuple(replace(step, groups=tuple(map(changed, step.groups))) for step in plan.steps))

@@ -28,8 +28,13 @@ from tensmith.runtime.dlpack import from_dlpack
 _MOST_CHANGES = 2  # a weight that changes more often is passed at each call, and no longer compiled in
 
 
-def backend(module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
-    """`options` are those of `tensmith.compile`. PyTorch calls this anew if the need for gradients changes."""
+def backend(
+    module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Any:
+    """`options` are those of `tensmith.compile`, and Inductor's `mode` changes nothing.
+
+    PyTorch calls this anew if the need for gradients changes.
+    """
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     if devices := {str(x.device) for x in tensors} - {"cpu"}:
         raise UnsupportedError(f"the backend takes tensors on the CPU, not on {', '.join(sorted(devices))}")

@@ -11,6 +11,7 @@ from tensmith.target import Dot, Target
 
 MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores together
 _TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
+_LONGEST_SUM = 256  # terms in one chain of additions; rounding errors grow with its length
 _SMALLEST_TASK = 1 << 16  # multiply-adds
 
 
@@ -41,7 +42,7 @@ def split_product(target: Target, rows: int, columns: int, depth: int, taps: int
 
 def depth_block(target: Target, depth: int, taps: int, width: int) -> int:
     """A block of weights and the one being prefetched leave most of L2 to the left operand."""
-    most = max(16, target.l2 // 5 // (4 * width * taps))
+    most = max(16, min(target.l2 // 5 // (4 * width), _LONGEST_SUM) // taps)
     return 0 if depth <= most else most
 
 

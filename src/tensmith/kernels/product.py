@@ -185,9 +185,6 @@ class _Panel:
     def _tile(self, block: Dim, line: Dim, first: Dim, height: int, sums: Pointer, turn: tuple[Dim, Dim]) -> Tile:
         product, left = self.product, self.left
         tile = Tile(product.dot, product.lanes, height, len(self.active))
-        with when(less(0, block)):
-            for m, n, total in tile:
-                total.set((sums + m * product.width + n * product.lanes).load(product.lanes))
         rows = [left.row(line, first + m) for m in range(height)]
         next_rows = left.row(line, first + height).offset - rows[0].offset if left.distant else None
         rows = rows if _evenly_spaced(rows) else [Pointer(row.address, row.dtype) for row in rows]
@@ -197,6 +194,9 @@ class _Panel:
             at_tap = [row + offset + block * product.block * left.step for row in rows]
             ahead = self._ahead(block, tap, *turn) if self.right.streamed else None
             tile.accumulate(at_tap, left.step, partial(self._right_row, start), depth, product.unroll, ahead, next_rows)
+        with when(less(0, block)):  # each block sums from zero, which rounds less than one long chain of additions
+            for m, n, total in tile:
+                total.set(total.get() + (sums + m * product.width + n * product.lanes).load(product.lanes))
         return tile
 
     def _taps(self) -> Iterator[tuple[Dim, Dim]]:

@@ -8,7 +8,7 @@ from tensmith.dtypes import float32
 from tensmith.kernels.base import Problem, Space
 from tensmith.kernels.blocking import MEMORY_BYTES, overlapped, register_space, shares, widths
 from tensmith.kernels.contraction import TALLEST_OPEN, best_tile, step_cycles
-from tensmith.kernels.winograd.geometry import Geometry, tile_sizes
+from tensmith.kernels.winograd.geometry import Geometry, rounds_well, tile_sizes
 from tensmith.ops.windows import Conv
 
 LATE_SPARE_REGISTERS = 6  # for the weights on their way through the transform
@@ -60,8 +60,11 @@ def pays(problem: Problem[Conv]) -> bool:
 
 
 def fastest(problem: Problem[Conv]) -> tuple[float, WinogradConfig]:
-    options = product(*tile_sizes(problem.op.window), (False, True))
-    return min((_estimate(problem, *option) for option in options), key=lambda estimate: estimate[0])
+    window = problem.op.window
+    tiles = [tile for tile in product(*tile_sizes(window)) if rounds_well(window, *tile)]
+    return min(
+        (_estimate(problem, *tile, late) for tile in tiles for late in (False, True)), key=lambda estimate: estimate[0]
+    )
 
 
 def _estimate(problem: Problem[Conv], height: int, width: int, late: bool) -> tuple[float, WinogradConfig]:

@@ -6,7 +6,7 @@ F(m, r) gives m outputs of a filter of r taps from n = m + r - 1 products: `outp
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 
 import numpy as np
@@ -14,9 +14,10 @@ import numpy as np
 from tensmith.dtypes import Array
 from tensmith.loops.expr import Expr, fma
 
-# Points in ± pairs share half their work, and those near 1 keep rounding errors small. Infinity is always one more.
-_POINTS = tuple(map(Fraction, (0, 1, -1, 2, -2, 0.5, -0.5)))
-LARGEST = len(_POINTS) + 1
+# By the size of the transform; infinity is always one more point. Points in ± pairs share half their work. Of such sets
+# of eighths these round best: (0, ±3/4, ±11/8) has a quarter of the two-dimensional error of the usual (0, ±1, ±2).
+_PAIRS = {3: [1], 4: [1], 5: [1 / 2, 5 / 4], 6: [3 / 4, 11 / 8], 7: [3 / 8, 7 / 8, 13 / 8], 8: [1 / 2, 1, 2]}
+LARGEST = max(_PAIRS)
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 Terms = tuple[tuple[Fraction, Expr], ...]
@@ -35,6 +36,14 @@ class Transforms:
     def size(self) -> int:
         return len(self.inputs)
 
+    @cached_property
+    def rounding(self) -> float:
+        """How much larger its rounding errors are than those of the plain sum, for independent random data."""
+        inputs, weights = (np.square(np.array(m, np.float64)).sum(1) for m in (self.inputs, self.weights_array()))
+        return float(
+            np.sqrt((np.square(np.array(self.outputs, np.float64)) @ (inputs * weights)).max() / len(self.weights[0]))
+        )
+
     def weights_array(self) -> Array:
         return np.array(self.weights, np.float64) * np.array(self.scales, np.float64)[:, None]
 
@@ -44,7 +53,7 @@ def transforms(outputs: int, taps: int) -> Transforms:
     size = outputs + taps - 1
     if 1 in (outputs, taps):  # nothing to save: plain sums of products
         return _plain(outputs, taps)
-    points = _POINTS[: size - 1]
+    points = [Fraction(p) for p in [0] * (size % 2 == 0) + [sign * p for p in _PAIRS[size] for sign in (1, -1)]]
     others = [[q for q in points if q != p] for p in points]
     inputs = [(*_polynomial(roots), Fraction(0)) for roots in others]
     scales = [1 / np.prod([p - q for q in roots], initial=Fraction(1)) for p, roots in zip(points, others, strict=True)]

@@ -1,0 +1,46 @@
+"""The one register tile, on other types and other machines."""
+
+import numpy as np
+import pytest
+from graphs import traced, weight
+from guarded import run_guarded
+
+from tensmith import compiler, ops
+from tensmith.dtypes import int8, int32, uint8
+from tensmith.graph import constant
+from tensmith.plan import make_plan
+from tensmith.target import get_target
+
+_ELF_MACHINE, _AARCH64 = slice(18, 20), 183
+
+
+def integer_product(left, weights):
+    return traced(lambda a: ops.matmul(a, constant(weights), int32), a=(("rows", len(weights)), left))
+
+
+@pytest.mark.parametrize("depth", [3, 64, 1101])
+@pytest.mark.parametrize("name", ["cascadelake", "alderlake", "avx2"])
+def test_an_int8_matmul_is_exact(name, depth):
+    rng, target = np.random.default_rng(depth), get_target(name)
+    a, b = rng.integers(0, 256, (13, depth), np.uint8), rng.integers(-128, 128, (depth, 37), np.int8)
+    a[0], b[:, 0], b[:, 1] = 255, -128, 127  # sums of pairs of these saturate 16 bits
+    graph = integer_product(uint8, b)
+    plan = make_plan(graph, target)
+    assert [group.choice.implementation for group in plan.groups()] == ["matmul"]
+    assert ("vpdpbusd" in compiler.show(graph, plan, "llvm")) == bool(target.dots)
+    if target.missing_here():
+        pytest.skip(f"this machine cannot run code for {name}")
+    (result,) = run_guarded(compiler.build(graph, plan), {"a": a})
+    np.testing.assert_array_equal(result, a.astype(np.int32) @ b.astype(np.int32), strict=True)
+
+
+@pytest.mark.parametrize("instruction", ["fmla", "sdot"])
+def test_a_matmul_is_compiled_for_aarch64(instruction):
+    floating = traced(lambda a: ops.relu(ops.matmul(a, weight(70, 37))), a=("rows", 70))
+    graph = floating if instruction == "fmla" else integer_product(int8, np.ones((70, 37), np.int8))
+    plan = make_plan(graph, get_target("neoverse-n1"))
+    artifact = compiler.build(graph, plan)
+    assert {int.from_bytes(code[_ELF_MACHINE], "little") for code in (*artifact.objects, artifact.support)} == {
+        _AARCH64
+    }
+    assert f"\t{instruction}\tv" in compiler.show(graph, plan, "asm")

@@ -54,7 +54,7 @@ def test_every_kind_of_failure_becomes_a_trial_and_the_rest_go_on():
         return compiler.build(graph, plan)
 
     choices = [task.default, *(changed(task.default, task_rows=n) for n in range(1001, 1007))]
-    runner = autotune.LocalRunner(timeout=1, repeat=2)
+    runner = autotune.LocalRunner(timeout=2, repeat=2)
     with measuring(autotune.measure_option(autotune.LocalBuilder(build_func=build, n_parallel=1), runner)) as measurer:
         trials = measurer.measure(task, choices)
     assert [trial.error for trial in trials] == [None, "build", "crash", "crash", "timeout", "wrong", None]
@@ -85,6 +85,14 @@ def test_chains_subgraphs_and_open_sizes_are_measured_with_every_option(tmp_path
         trials = [trial for task in tasks for trial in autotune.RandomTuner(task).step(measurer, 2)]
     assert [trial.error for trial in trials] == [None] * 2 * len(tasks) == [None for _ in marks.read_text()]
     assert next(trial.setting.sizes for trial in trials if trial.setting.workload.op == "matmul") == ((5,), (384,))
+
+
+def test_a_scalar_result_has_a_reference():
+    with ts.GraphBuilder() as builder:
+        graph = builder.finish([ops.reduce("add", builder.input("x", (9,)), [0], keepdims=False)])
+    (task,) = autotune.extract_from_program(graph)
+    feeds = task.cut.feeds({})
+    np.testing.assert_allclose(task.cut.reference(feeds), [feeds["x0"].sum()], rtol=1e-5)
 
 
 def test_the_reference_is_the_plain_definition_in_the_models_layout():

@@ -3,7 +3,9 @@
 import statistics
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import islice
 
+import numpy as np
 import pytest
 from tunable import matmul_task, separable, twin_layers
 
@@ -30,6 +32,11 @@ class Bowl:
             return 1 + 0.2 * sum(abs(magnitude(value) - magnitude(best[knob])) for knob, value in choice.config.items())
 
         return [Trial(task.setting, x, x == task.default, (cost(x),), cost(x) / cost(task.default)) for x in choices]
+
+
+class Plain(Bowl):
+    def measure(self, task, choices):
+        return [replace(trial, relative=1.0) for trial in super().measure(task, choices)]
 
 
 @pytest.fixture(autouse=True)
@@ -81,12 +88,14 @@ def test_early_stopping_counts_from_the_best(patience):
     assert len(tuned(autotune.RandomTuner, 20, early_stopping=False)) == 20
 
 
-def test_the_scheduler_favours_the_task_that_takes_the_time():
-    tuners = [autotune.RandomTuner(matmul_task(twin_layers(rows=rows))) for rows in (64, 96)]
-    for _ in zip(range(20), Scheduler(tuners, [0.1, 0.9], 1.0).run(Bowl(), deadline=1e18), strict=False):
-        pass
-    assert 0 < 3 * len(tuners[0].trials) < len(tuners[1].trials)
-    assert not list(Scheduler(tuners, [0.1, 0.9], 1.0).run(Bowl(), deadline=0))
+@pytest.mark.parametrize(("parts", "first_at_peak"), [([0.2, 0.8], False), ([0.5, 0.5], True)])
+def test_the_scheduler_favours_tasks_that_take_long_and_are_far_from_the_peak(parts, first_at_peak):
+    tuners = [autotune.RandomTuner(matmul_task(twin_layers(rows=rows))) for rows in (960, 96)]
+    peak = tuners[0].task.flops / parts[0] * (1.01 if first_at_peak else 100)
+    scheduler = Scheduler(tuners, np.array([parts]), np.ones(1), peak)
+    assert not list(scheduler.run(Plain(), deadline=0))
+    assert len(list(islice(scheduler.run(Plain(), deadline=1e18), 20))) == 20
+    assert 0 < 2 * len(tuners[0].trials) < len(tuners[1].trials)
 
 
 def test_knobs_without_effect_cost_no_trials():
@@ -108,11 +117,11 @@ def test_depthwise_layers_of_mobilenet_have_a_real_space():
     assert sum(task.count for task in depthwise) == 17 and all(len(task.config_space) > 2 for task in depthwise)
 
 
-def test_a_failed_default_stops_a_task_but_is_tried_again_later(monkeypatch):
+def test_a_failed_default_stops_a_task_but_is_tried_again_later(monkeypatch, caplog):
     (failed,) = [replace(trial, error="timeout") for trial in tuned(autotune.RandomTuner, 1)]
     assert tuned(autotune.RandomTuner, 1, history=[failed])[0].is_default
     monkeypatch.setattr(Bowl, "measure", lambda *_: [failed])
-    assert tuned(autotune.RandomTuner, 50) == [failed]
+    assert tuned(autotune.RandomTuner, 50) == [failed] and "is not tuned" in caplog.text
 
 
 @pytest.mark.parametrize(

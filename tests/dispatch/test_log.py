@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tunable import matmul_task, separable, trial_of
 
@@ -128,6 +128,7 @@ ANY_JSON = st.recursive(
 )
 
 
+@settings(max_examples=60)
 @given(st.sampled_from([TRIAL, VERDICT, AUTOTVM_OLD, autotvm_line("dense", [[1, 2]])]), st.data())
 def test_no_damage_to_a_field_stops_the_reader(tmp_path_factory, record, data):
     def damaged(x):

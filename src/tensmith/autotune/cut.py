@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith import sym
-from tensmith.compute.evaluate import evaluate_at, from_array, terms_of
+from tensmith.compute.evaluate import evaluate, evaluate_at, from_array, terms_of
 from tensmith.compute.tensor import Tensor, axes_over, lookup
 from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array, bool_, int64
@@ -120,7 +120,7 @@ class Cut:
         count = min(_POINTS, int(_MOST_TERMS // terms) or int(terms < 16 * _MOST_TERMS))
         if count == 0:
             return np.empty(0)
-        return np.array(evaluate_at(result, list(feeds["points"][:, :count])), ndmin=1)
+        return evaluate_at(result, list(feeds["points"][:, :count])) if result.shape else evaluate(result).reshape(1)
 
 
 def with_sizes(x: Any, sizes: Mapping[Any, int]) -> Any:

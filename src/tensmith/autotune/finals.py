@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
@@ -34,6 +35,9 @@ class Finals:
     def __init__(self, untuned: Build, blocks: Sequence[Block], feeds: Sequence[Feeds], budget: float) -> None:
         self.untuned, self.blocks, self._feeds, self._budget = untuned, blocks, feeds, budget
         self._builds = {frozenset[tuple[Place, Choice]](): untuned}
+        # Every build has its own copy of the weights.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._most_lineups = int(np.clip(memory // 8 // (untuned.artifact.weights.size + 1), 1, _MOST_LINEUPS))
         self._build_seconds, begun = untuned.seconds, time.monotonic()
         self.times = alternate([untuned], feeds, min(0.2, budget / 100), 3)  # of the last comparison
         self._turn_seconds = (time.monotonic() - begun) / len(self.times[untuned])
@@ -47,7 +51,7 @@ class Finals:
         return (1 + defended) * self._build_seconds + self._comparison(2 + defended)
 
     def usual(self, defended: bool) -> float:
-        lineups = int(np.clip(self._budget * _LINEUPS_SHARE // self._build_seconds, 1, _MOST_LINEUPS))
+        lineups = int(np.clip(self._budget * _LINEUPS_SHARE // self._build_seconds, 1, self._most_lineups))
         return lineups * self._build_seconds + self._comparison(1 + lineups + defended) + self.shortest(defended)
 
     def decide(
@@ -61,7 +65,7 @@ class Finals:
             last = self._build_seconds + self._comparison(2 + len(defenders))
             return deadline - time.monotonic() - last - self._comparison(1 + builds)
 
-        for number, lineup in enumerate(islice(lineups, _MOST_LINEUPS)):
+        for number, lineup in enumerate(islice(lineups, self._most_lineups)):
             if number and spare(len(rivals) + 1) < self._build_seconds:
                 break
             tick()

@@ -12,7 +12,7 @@ from tensmith.autotune.task import Task
 from tensmith.autotune.workers import Failure, Workers, time_limit
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
-from tensmith.errors import RunError, TargetError
+from tensmith.errors import TargetError, TensmithError
 from tensmith.graph import Graph
 from tensmith.plan import Plan
 from tensmith.runtime.artifact import Artifact
@@ -98,8 +98,8 @@ class Measurer:
         feeds, runner = tuple(map(task.cut.feeds, task.sizes)), self._runner
         try:
             reference = tuple(map(task.cut.reference, feeds)) if runner.check_correctness else None
-        except RunError as error:
-            return Failure("run", f"made-up inputs do not suit it: {error}")
+        except TensmithError as error:
+            return Failure("run", f"made-up inputs and sizes do not suit it: {error}")
         sweep = sweep_artifact(task.target)
         return Course(default, task.cut.timed, feeds, reference, task.footprint, sweep, runner, runner.repeat)
 

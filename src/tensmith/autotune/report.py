@@ -106,12 +106,11 @@ def _name(block: Block) -> str:
 
 def _work(block: Block) -> tuple[float, float]:
     """Operations of the plain algorithm, and the bytes that enter and leave, averaged over the sizes."""
-    flops = [node.op.flops(*(x.type for x in node.inputs)) for anchors in block.anchors for node in anchors]
-    moved = [x for nodes in block.anchors for x in (nodes[0].inputs[:1] + nodes[-1].outputs)]
+    moved = [x for anchors in block.anchors for x in (anchors[0].inputs[:1] + anchors[-1].outputs)]
     moved += [x for anchors in block.anchors for node in anchors for x in node.inputs[1:]]
-    totals = sum(flops), sum(x.type.size * x.dtype.size for x in moved)
-    operations, size = (np.mean([likely_size(total, sizes) for sizes in block.tasks[0].sizes]) for total in totals)
-    return float(operations), float(size)
+    task, total = block.tasks[0], sum(x.type.size * x.dtype.size for x in moved)
+    size = float(np.mean([likely_size(total, sizes) for sizes in task.sizes]))
+    return task.flops / task.count * len(block.anchors), size
 
 
 def _bandwidth(target: Target, footprint: int) -> float:

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from tensmith.autotune.measure import Measurer
 from tensmith.autotune.tuners.base import Tuner
 from tensmith.dispatch.records import Trial
+from tensmith.dtypes import Array
 
-_HOPE = 0.06  # the gain that any task is expected to hold before it is tried
+_HOPE = 0.2  # the part of its distance from the peak that a task is expected to make up
+_LEAST_ROOM, _USUAL_ROOM = 0.1, 0.3
+_MOST_MOMENTUM = 0.12  # of a task's time
 _RECENT = 18  # trials
 _HEAD_START = 8  # trials that a fresh task counts as having had
 _QUICKEST_TRIAL = 0.02  # seconds
@@ -20,6 +23,7 @@ _QUICKEST_TRIAL = 0.02  # seconds
 class _Account:
     tuner: Tuner
     untuned: float  # seconds in one run of the model
+    room: float  # the part of that time that is not spent at the peak
     spent: float = 0.0
     measured: int = 0
     is_open: bool = True
@@ -34,18 +38,27 @@ class _Account:
         Hope fades with every trial, and faster if none comes near the default. A recent gain renews it.
         """
         now, trials = self.seconds(), self.tuner.trials.values()
-        gained = min(self.seconds(without_last=_RECENT) - now, 2 * _HOPE * now)
+        gained = min(self.seconds(without_last=_RECENT) - now, _MOST_MOMENTUM * now)
         nearest = min((trial.score for trial in trials if not trial.is_default), default=1.0)
         discouraged = min(max(nearest - 1, 0), 1) * len(trials)
         kernels = len(self.tuner.task.anchors[0])  # a chain's time is that of several tasks
-        return (_HOPE * now / kernels + gained) / (len(trials) + _HEAD_START) / (1 + discouraged)
+        return (_HOPE * self.room * now / kernels + gained) / (len(trials) + _HEAD_START) / (1 + discouraged)
+
+
+def _room(flops: float, possible: float) -> float:
+    """The count says little of a kernel that is bound by memory, or that passes the peak by doing less arithmetic."""
+    return min(max(1 - flops / possible, _LEAST_ROOM), _USUAL_ROOM) if flops < possible else _USUAL_ROOM
 
 
 class Scheduler:
-    def __init__(self, tuners: Sequence[Tuner], parts: Sequence[float], untuned: float) -> None:
-        """A run of the untuned model takes `untuned` seconds, of which each tuner's task takes its part."""
-        self._accounts = [_Account(tuner, part) for tuner, part in zip(tuners, parts, strict=True)]
-        self.untuned = untuned
+    def __init__(self, tuners: Sequence[Tuner], parts: Array, totals: Array, peak: float) -> None:
+        """The untuned model's seconds: `parts` by size and task, and `totals` by size. `peak` is in FLOP/s."""
+        self.untuned = float(totals.mean())
+        weights = (parts / (totals[:, None] + 1e-12)).mean(axis=0) * self.untuned  # each size counts alike
+        self._accounts = [
+            _Account(tuner, float(weight), _room(tuner.task.flops, seconds * peak))
+            for tuner, weight, seconds in zip(tuners, weights, parts.mean(axis=0), strict=True)
+        ]
 
     @property
     def expected(self) -> float:

@@ -62,6 +62,12 @@ class Task:
         """For each site, those of the groups that are timed with it."""
         return tuple(site.anchors(self.default) for site in self.sites)
 
+    @property
+    def flops(self) -> float:
+        """Of the plain algorithm, at all its sites together, averaged over the sizes."""
+        total = sum(node.op.flops(*(x.type for x in node.inputs)) for anchors in self.anchors for node in anchors)
+        return sum(likely_size(total, sizes) for sizes in self.sizes) / len(self.sizes)
+
     @cached_property
     def cut(self) -> Cut:
         return Cut(self.sites[0], self.default)

@@ -20,6 +20,7 @@ from tensmith.autotune.scheduler import Scheduler
 from tensmith.autotune.task import Sizes, Task, checked_sizes, extract_tasks
 from tensmith.autotune.tuners.base import Tuner
 from tensmith.autotune.tuners.bayesian import BayesianTuner
+from tensmith.codegen.peak import measure_peak
 from tensmith.dispatch import log as logs
 from tensmith.dispatch.records import Machine, Trial, Verdict
 from tensmith.dispatch.workload import Choice
@@ -68,7 +69,7 @@ def tune_graph(
         for each in tuners:
             each.load_history(known)
         finals, earlier = Finals(untuned, find_blocks(tasks), feeds, budget), _earlier(known, untuned, journal.source)
-        scheduler = Scheduler(tuners, *_parts(finals, tasks))
+        scheduler = _scheduler(tuners, finals)
         journal.tell("searching", scheduler.untuned, scheduler.expected)
         for reserve in (finals.usual, finals.shortest):
             for trials in scheduler.run(measurer, journal.deadline - reserve(bool(earlier))):
@@ -128,12 +129,11 @@ def _open_sizes(graph: Graph, feeds: Feeds) -> Mapping[str, int]:
     return {dim: size for dim, size in dims if isinstance(dim, str)}
 
 
-def _parts(finals: Finals, tasks: Sequence[Task]) -> tuple[list[float], float]:
-    """Each task's seconds in the untuned model, and the model's. Every size counts alike, however long it runs."""
-    times = np.median(finals.times[finals.untuned], axis=0)
-    totals = times.sum(axis=1, keepdims=True) + 1e-12
-    parts = finals.untuned.seconds_in([task.anchors for task in tasks], (times / totals).mean(axis=0) * totals.mean())
-    return parts.tolist(), float(totals.mean())
+def _scheduler(tuners: Sequence[Tuner], finals: Finals) -> Scheduler:
+    untuned, target = finals.untuned, finals.untuned.plan.target
+    times = np.median(finals.times[untuned], axis=0)
+    parts = untuned.seconds_in([tuner.task.anchors for tuner in tuners], times)
+    return Scheduler(tuners, parts, times.sum(axis=1), measure_peak(target, target.cores))
 
 
 def _earlier(known: Sequence[logs.Record], untuned: Build, source: str) -> Choices:

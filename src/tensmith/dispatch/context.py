@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Self
 
 from tensmith.dispatch.workload import Choice, Workload
@@ -130,19 +129,11 @@ def _active() -> tuple[DispatchContext, ...]:
     return (*reversed(_stack.get()), _outermost)
 
 
-def _proposals(query: Query) -> Iterator[tuple[DispatchContext, Choice]]:
-    every = ((context, choice) for context in _active() for choice in context.query(query))
-    return takewhile(lambda proposal: proposal[1] != DEFAULT, every)
-
-
-def proposals(query: Query) -> Iterator[Choice]:
-    """From the innermost context outwards."""
-    return (choice for _, choice in _proposals(query))
-
-
 def choose(query: Query, check: Callable[[Choice], object]) -> Choice | None:
-    """The first proposal for which `check` raises no ConfigError. None asks for the default."""
-    for context, choice in _proposals(query):
+    """The first proposal, from the innermost context outwards, that passes `check`. None asks for the default."""
+    for context, choice in ((context, choice) for context in _active() for choice in context.query(query)):
+        if choice == DEFAULT:
+            break
         try:
             check(choice)
         except ConfigError as error:

@@ -12,6 +12,7 @@ import numpy as np
 from tensmith.autotune.measure import MeasureOption, Measurer, check_runnable, measuring
 from tensmith.autotune.task import Task
 from tensmith.dispatch import log
+from tensmith.dispatch.context import logger
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
 from tensmith.plan import Step
@@ -81,7 +82,10 @@ class Tuner:
 
     def update(self, trials: Sequence[Trial]) -> None:
         self.trials |= {trial.choice: trial for trial in trials}
-        self.is_stuck = any(trial.is_default and trial.error for trial in trials)
+        for trial in trials:
+            if trial.is_default and trial.error:
+                self.is_stuck = True
+                logger.warning("%s is not tuned, as its default cannot be measured: %s", trial.setting, trial.message)
 
     def step(self, measurer: Measurer, size: int) -> list[Trial]:
         batch = self.next_batch(min(size, measurer.batch_size))

@@ -131,7 +131,7 @@ def _active() -> tuple[DispatchContext, ...]:
 
 def choose(query: Query, check: Callable[[Choice], object]) -> Choice | None:
     """The first proposal, from the innermost context outwards, that passes `check`. None asks for the default."""
-    for context, choice in ((context, choice) for context in _active() for choice in context.query(query)):
+    for context, choice in ((each, proposal) for each in _active() for proposal in each.query(query)):
         if choice == DEFAULT:
             break
         try:

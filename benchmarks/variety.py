@@ -1,4 +1,4 @@
-"""Other families of architectures with random weights, at odd sizes and batches: a check that the defaults generalise."""
+"""Other families of architectures with random weights, at odd sizes and batches: do the defaults generalise?"""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from models import Benchmark, Feeds, export, image
 
 
 def write(make: Callable, feeds: Callable[[], Feeds], path: Path) -> None:
-    """Batch norms get real statistics, or the signal would fade into subnormals that slow some engines and not others."""
+    """Batch norms get real statistics, or the signal would fade into subnormals that slow only some engines."""
     import torch
 
     torch.manual_seed(0)

@@ -39,7 +39,3 @@ class OpenInputError(UnsupportedError):
     def __init__(self, message: str, values: frozenset[str] = frozenset(), shapes: frozenset[str] = frozenset()):
         super().__init__(message)
         self.values, self.shapes = values, shapes  # the inputs whose elements matter, and those whose shapes do
-
-
-class RecordError(TensmithError):
-    """A tuning log cannot be read or written."""

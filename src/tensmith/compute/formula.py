@@ -119,5 +119,5 @@ class Formula:
 def access_cost(stride: Dim | None, lanes: int) -> float:
     """Of one vector, relative to one whose lanes are adjacent."""
     if stride is not None and max(map(abs, sym.interval(stride))) <= 4:
-        return max(1, *map(abs, sym.interval(stride))) ** 1.5
+        return float(max(1, *map(abs, sym.interval(stride))) ** 1.5)
     return 2.5 * lanes

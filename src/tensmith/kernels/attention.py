@@ -139,7 +139,7 @@ class _Head:
         return layout.view(base, shape).placed_at((*self.batch, rows.start, columns.start), (*batch, queries, size))
 
     def one_by_one(self) -> None:
-        """Lanes run along the sum for the scores, along the keys for the softmax, and along the values for the result."""
+        """Lanes run along the sum for the scores, the keys for the softmax, and the values for the result."""
         op, inputs, keys = self.kernel.op, self.operands.inputs, Span.whole(self.key_count)
         product, output = Matmul(float32), self.kernel.problem.output
         type = TensorType(float32, (*output.shape[:-1], self.key_count))

@@ -51,7 +51,7 @@ def chained(members: Sequence[tuple[Kernel[Any, Any], Operands]], choice: Choice
 
 def _tilings(kernels: Kernels, config: ChainConfig) -> list[Tiling]:
     """The last kernel's tiles are the tasks. An earlier one computes what is asked of it, a few channels at a time."""
-    result, granule = [], 1
+    result, granule = list[Tiling](), 1
     for kernel in kernels:
         assert isinstance(kernel, RegionKernel)
         own, shape, last = kernel.tiling(), kernel.problem.output.shape, kernel is kernels[-1]
@@ -97,13 +97,15 @@ def _halo(kernel: Kernel[Any, Any]) -> float:
 def space(kernels: Kernels) -> Space:
     default_config, (pixels, width, _) = default(kernels), _extent(kernels[-1])
     lanes = kernels[0].target.lanes(float32)
+    channels = {default_config.channels, *(n * lanes for n in (1, 2, 3, 4, 6, 8))}
+    cuts_channels = any(map(is_channelwise, kernels))
     return {
         "length": list(range(1, len(kernels) + 1)),
         "task_pixels": shares(pixels, width, [default_config.task_pixels]),
         "task_width": widths([pixels // width, width], default_config.task_width),
-        "channels": sorted({default_config.channels, *(n * lanes for n in (1, 2, 3, 4, 6, 8))}),
-        "by_pixels": [False, True],
-    } | ({} if any(map(is_channelwise, kernels)) else {"channels": [default_config.channels], "by_pixels": [True]})
+        "channels": sorted(channels) if cuts_channels else [default_config.channels],
+        "by_pixels": [False, True] if cuts_channels else [True],
+    }
 
 
 def default(kernels: Kernels) -> ChainConfig:

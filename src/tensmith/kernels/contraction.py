@@ -28,7 +28,7 @@ RightRow = Callable[[Dim], Sequence[Expr]]
 
 @dataclass(frozen=True)
 class Ahead:
-    """Memory to prefetch while multiplying: `step` elements for each step of the sum, which is at most `lines` lines."""
+    """Memory to prefetch while multiplying: `step` elements for each step of the sum, in at most `lines` lines."""
 
     start: Pointer
     step: Dim

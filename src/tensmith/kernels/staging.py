@@ -22,7 +22,7 @@ from tensmith.dtypes import float32
 from tensmith.kernels.base import C, Kernel, Launch, O, Operands, Scratch
 from tensmith.kernels.output import Output
 from tensmith.loops.builder import when
-from tensmith.loops.expr import TRUE, less
+from tensmith.loops.expr import TRUE, Expr, less
 from tensmith.sym import Dim
 
 
@@ -113,7 +113,7 @@ class Stage:
                     fill(padding, buffer, slab, self.kernel.target.lanes(float32))
 
     def _produce(self, view: View, region: Region, scratch: Scratch) -> None:
-        filled = TRUE
+        filled: Expr = TRUE
         for span in region:
             filled = filled & less(0, span.size)
         with when(filled):

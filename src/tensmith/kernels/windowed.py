@@ -8,7 +8,7 @@ from tensmith.compute.view import Layout, View
 from tensmith.kernels.base import C, spaced_rows
 from tensmith.kernels.staging import RegionKernel
 from tensmith.ops.windows import Conv, Pool, Window
-from tensmith.sym import Shape
+from tensmith.sym import Dim, Shape
 
 W = TypeVar("W", bound=Conv | Pool)
 
@@ -48,12 +48,12 @@ def image_tiling(
     """Tiles of about `pixels` pixels and at most `width` across (0: any), which take in several images if small."""
     cuts: dict[int, Cut] = {1: channels}
     granule = dict(zip(range(2, len(shape)), granules, strict=False))
-    last, inside = len(shape) - 1, 1
+    last = len(shape) - 1
+    inside: Dim = 1
     for axis in (*range(last, 1, -1), 0):
         size = sym.maximum(pixels // inside, 1) if axis != last or last == 2 else width or None
         cuts[axis] = Cut(size, granule.get(axis, 1))
-        inside = inside * sym.maximum(
-            shape[axis] if size is None or axis != last else sym.minimum(shape[axis], size), 1
-        )
+        extent = shape[axis] if size is None or axis != last else sym.minimum(shape[axis], size)
+        inside = inside * sym.maximum(extent, 1)
     space = (0, *range(2, len(shape)))
     return Tiling(tuple(cuts[axis] for axis in range(len(shape))), (*space, 1) if by_pixels else (1, *space))

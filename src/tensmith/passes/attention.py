@@ -1,5 +1,7 @@
 """Recognises attention in the forms that exporters write it."""
 
+from itertools import pairwise
+
 from tensmith import ops
 from tensmith.dtypes import float32
 from tensmith.graph import Value, apply
@@ -34,7 +36,7 @@ def name_attention(site: Site) -> Value | None:
     for scale in (*query_scales, *key_scales):
         adjustments.append(Adjustment(Elementwise(ops.mul), (None, len(inputs))))
         inputs.append(scale)
-    for scores, adjusted in zip(path, path[1:], strict=False):
+    for scores, adjusted in pairwise(path):
         assert isinstance(adjusted.op, Elementwise)
         inputs += [x for x in dict.fromkeys(adjusted.inputs) if x is not scores and x not in inputs[3:]]
         adjustments.append(

@@ -61,7 +61,8 @@ def find_runs(graph: Graph, members: Sequence[Member]) -> list[Run]:
         outputs = graph.nodes[member.group.nodes[-1]].outputs
         users = graph.users[outputs[0]] if len(outputs) == 1 and outputs[0] not in graph.outputs else []
         if len(users) == 1 and users[0] in by_anchor and _can_feed(member, by_anchor[users[0]]):
-            if [x is outputs[0] for x in users[0].inputs] == [True, *[False] * (len(users[0].inputs) - 1)]:
+            first, *others = users[0].inputs
+            if first is outputs[0] and first not in others:
                 following[member] = by_anchor[users[0]]
     runs: dict[Member, list[Member]] = {}
     for member in members:

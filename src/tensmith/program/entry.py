@@ -186,7 +186,8 @@ class _Run:
     def _launch(self, run: ir.Run) -> None:
         if not isinstance(run.scratch, int):
             self._reserve_scratch(_largest([run.scratch]))
-        for position, word in enumerate([*run.sizes, *(as_word(self._address(place)) for place in run.places)]):
+        words: list[Dim | Expr] = [*run.sizes, *(as_word(self._address(place)) for place in run.places)]
+        for position, word in enumerate(words):
             self.arguments[position] = word
         if run.tasks == 1 and run.scratch == 0:
             status = b.call(run.function, self.arguments.address, 0, e.const(0, pointer))

@@ -37,7 +37,7 @@ def reshaped_outputs(graph: Graph, steps: Sequence[Step], checked: frozenset[Sym
 
 
 def overwritten(graph: Graph, steps: Sequence[Step]) -> dict[Value, Value]:
-    """Results that can replace a residual which dies in their epilogue. That saves fetching a second buffer to write."""
+    """Results that can replace a residual which dies in their epilogue. That saves fetching a second buffer."""
     layouts, last_read = _layouts(graph, steps), dict[Value, Step]()
     for step in steps:
         last_read |= {x: step for group in step.groups for i in group.nodes for x in graph.nodes[i].inputs}
@@ -52,7 +52,7 @@ def overwritten(graph: Graph, steps: Sequence[Step]) -> dict[Value, Value]:
 
 
 def _read_in_step(graph: Graph, step: Step) -> Iterator[Value]:
-    """Values that only the epilogue reads, so that an element is read just before its place is written, and not after."""
+    """Values that only the epilogue reads, so each element is read before its place is written, never after."""
     group = step.groups[-1]
     if group.choice is None or not overwrites_safely(group.choice):
         return

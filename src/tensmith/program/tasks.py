@@ -76,16 +76,16 @@ class Tracer:
         values = list(dict.fromkeys(value for node in nodes for value in node.inputs + node.outputs))
         number = {value: i for i, value in enumerate(values)}
         key = (
-            [(node.op, *map(number.get, node.inputs)) for node in nodes],
-            [(x.type, layouts.get(x), _contents(x)) for x in values],
-            [(str(group.choice), group.nodes.index(group.anchor), len(group.nodes)) for group in step.groups],
-            [str(step.chain)],
+            tuple((node.op, *map(number.get, node.inputs)) for node in nodes),
+            tuple((x.type, layouts.get(x), _contents(x)) for x in values),
+            tuple((str(group.choice), group.nodes.index(group.anchor), len(group.nodes)) for group in step.groups),
+            str(step.chain),
         )
-        if (frozen := tuple(map(tuple, key))) not in self._traced:
-            name = self._name(step.groups[-1].choice.implementation if step.groups[-1].choice else "", frozen)
+        if key not in self._traced:
+            name = self._name(step.groups[-1].choice.implementation if step.groups[-1].choice else "", key)
             with sym.fresh_names():
-                self._traced[frozen] = self._trace(graph, step, groups, _Frame(name, values, layouts))
-        return self._traced[frozen], values
+                self._traced[key] = self._trace(graph, step, groups, _Frame(name, values, layouts))
+        return self._traced[key], values
 
     def copy(self, value: Value, layout: Layout | None) -> Traced:
         """From value 0 in `layout` to value 1 in row-major order."""

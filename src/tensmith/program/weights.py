@@ -23,7 +23,7 @@ class Weights:
         self._size = 0
 
     def place(self, value: Value, pack: Callable[[Array], Array] | None = None, packing: Hashable = None) -> Weight:
-        """`packing` tells apart the ways in which one constant is packed. `pack` may return a view: it is copied once."""
+        """`packing` tells apart the ways of packing one constant. `pack` may return a view: it is copied once."""
         assert value.data is not None
         if (key := (value, packing)) not in self._places:
             array = pack(value.data) if pack else value.data

@@ -95,7 +95,7 @@ def _estimate(problem: Problem[Conv], height: int, width: int, late: bool) -> tu
 
 
 def _cut(grid: list[int], most: int, cores: int) -> tuple[int, int, int]:
-    """(lines, blocks across) of the even parts, of at most about `most` blocks, that a grid is cut into; and how many."""
+    """Cuts a grid into even parts of at most about `most` blocks: their lines, their blocks across, and how many."""
 
     def even(total: int, limit: int, multiple: int = 1) -> int:
         return -(-total // (-(-total // max(limit, 1) // multiple) * multiple))

@@ -231,7 +231,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
 
 
 def _planes(scratch: Scratch, positions: int, tiles: Dim, channels: int, block: int) -> View:
-    """[position, tile, channel], in blocks of channels. An odd number of lines in a plane spreads a tile over all sets."""
+    """[position, tile, channel], in blocks of channels. An odd count of lines a plane spreads a tile over all sets."""
     shape = (positions, tiles, channels)
     position, tile, channel = axes = axes_over(shape)
     pitch = spaced_rows(Layout.row_major(2), (2, block), float32).size((1, block))

@@ -3,11 +3,12 @@
 F(m, r) gives m outputs of a filter of r taps from n = m + r - 1 products: `outputs @ ((weights @ g) * (inputs @ d))`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, cached_property
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tensmith.loops.expr import Expr, fma
 
 # By the size of the transform; infinity is always one more point. Points in ± pairs share half their work. Of such sets
 # of eighths these round best: (0, ±3/4, ±11/8) has a quarter of the two-dimensional error of the usual (0, ±1, ±2).
-_PAIRS = {3: [1], 4: [1], 5: [1 / 2, 5 / 4], 6: [3 / 4, 11 / 8], 7: [3 / 8, 7 / 8, 13 / 8], 8: [1 / 2, 1, 2]}
+_PAIRS = {3: [1.0], 4: [1.0], 5: [1 / 2, 5 / 4], 6: [3 / 4, 11 / 8], 7: [3 / 8, 7 / 8, 13 / 8], 8: [1 / 2, 1.0, 2.0]}
 LARGEST = max(_PAIRS)
 
 Matrix = tuple[tuple[Fraction, ...], ...]
@@ -53,10 +54,10 @@ def transforms(outputs: int, taps: int) -> Transforms:
     size = outputs + taps - 1
     if 1 in (outputs, taps):  # nothing to save: plain sums of products
         return _plain(outputs, taps)
-    points = [Fraction(p) for p in [0] * (size % 2 == 0) + [sign * p for p in _PAIRS[size] for sign in (1, -1)]]
+    points = [Fraction(0)] * (size % 2 == 0) + [Fraction(sign * p) for p in _PAIRS[size] for sign in (1, -1)]
     others = [[q for q in points if q != p] for p in points]
     inputs = [(*_polynomial(roots), Fraction(0)) for roots in others]
-    scales = [1 / np.prod([p - q for q in roots], initial=Fraction(1)) for p, roots in zip(points, others, strict=True)]
+    scales = [1 / math.prod(p - q for q in roots) for p, roots in zip(points, others, strict=True)]
     return Transforms(
         (*inputs, _polynomial(points)),
         _powers(points, taps),
@@ -82,7 +83,7 @@ def _polynomial(roots: Sequence[Fraction]) -> tuple[Fraction, ...]:
     """Its coefficients, lowest power first."""
     coefficients = [Fraction(1)]
     for root in roots:
-        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+        coefficients = [lower - root * own for lower, own in pairwise([Fraction(0), *coefficients, Fraction(0)])]
     return tuple(coefficients)
 
 
@@ -133,7 +134,7 @@ def along_each_axis(matrices: Sequence[Matrix], read: Callable[[tuple[int, ...]]
     """Applies one matrix along each axis of a grid of values, which are read as they are needed."""
     for axis, matrix in enumerate(matrices):
         sizes = [len(m) if a < axis else len(m[0]) for a, m in enumerate(matrices)]
-        grid = {}
+        grid: dict[tuple[int, ...], Expr] = {}
         for rest in product(*(range(n) for a, n in enumerate(sizes) if a != axis)):
             line = times(matrix, [read((*rest[:axis], i, *rest[axis:])) for i in range(sizes[axis])])
             grid |= {(*rest[:axis], i, *rest[axis:]): value for i, value in enumerate(line)}

@@ -32,7 +32,7 @@ def matmul(case):
         left, right, total = case.pick([t.uint8, t.uint8, t.int8]), case.pick([t.int8, t.int8, t.uint8]), t.int32
     batch = [case.size(_FEW) for _ in range(case.pick([0, 0, 1, 2]))]
     rows, depth, columns = (case.size([*twins.SIZES, 130, 256]) for _ in range(3))
-    a = case.pick([case.operand] * 9 + [case.weight])([*case.broadcast(batch), rows, depth], left)
+    a = case.pick([case.operand] * 9 + [case.weight])([*case.broadcast(batch), rows, case.maybe_open(depth)], left)
     b = partial(case.pick([case.operand, case.weight]), [*case.broadcast(batch), depth, columns], right)
     return _followed(case, lambda: twins.matmul(a, b(), total))
 
@@ -53,7 +53,7 @@ def _image(case, channels, window, dtype):
         for reach, before, after in zip(window.reach, window.before, window.after, strict=True)
     ]
     space = [case.size([max(n, 0) + extra for extra in extras], max(n, 0)) for n in least]
-    return case.operand([case.size(_FEW), channels, *space], dtype)
+    return case.operand([case.size(_FEW), case.maybe_open(channels), *space], dtype)
 
 
 def conv(case):

@@ -116,6 +116,10 @@ class Case:
         self.open_sizes[symbol] = [*options, *options, least]
         return symbol
 
+    def maybe_open(self, size):
+        """A model may leave a size open although its weights fix it."""
+        return self.size([size], size) if isinstance(size, int) else size
+
     def numbers(self, shape, dtype):
         """Small multiples of a quarter, whose sums and products are exact. Integers take their whole range."""
         if dtype.is_integer:

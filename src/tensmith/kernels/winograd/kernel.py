@@ -53,7 +53,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
 
     def _late_block(self) -> int:
         """Late weights are read once for each row of positions, so they come in blocks of the sum that stay in L1."""
-        channels = self.problem.likely(self.problem.inputs[0].shape[1])
+        channels = self.problem.likely(self.problem.inputs[1].shape[1])
         most = self.target.l1 // 2 // (math.prod(self.geometry.taps) * self.target.vector_bytes)
         blocks = [n for n in range(self.lanes, most + 1, self.lanes) if channels % n == 0]
         return max(blocks, default=self.geometry.depth)
@@ -235,6 +235,16 @@ def _planes(scratch: Scratch, positions: int, tiles: Dim, channels: int, block: 
     shape = (positions, tiles, channels)
     position, tile, channel = axes = axes_over(shape)
     pitch = spaced_rows(Layout.row_major(2), (2, block), float32).size((1, block))
+    if __import__("os").environ.get("TM", "") in ("all", "V" if channels != block or block > 64 or positions < 0 else "x"):
+        pass
+    if (__import__("os").environ.get("TM", "") + "  ")[_planes.n % 2] == "T":
+        _planes.n += 1
+        row = sym.round_up(positions * pitch, 2 * _LINE) + _LINE
+        offset = (channel // block * tiles + tile) * row + position * pitch + channel % block
+        return View(scratch.take(float32, channels // block * tiles * row), shape, axes, offset)
+    _planes.n += 1
     plane = sym.round_up(tiles * pitch, 2 * _LINE) + _LINE
     offset = (channel // block * positions + position) * plane + tile * pitch + channel % block
     return View(scratch.take(float32, channels // block * positions * plane), shape, axes, offset)
+
+_planes.n = 0

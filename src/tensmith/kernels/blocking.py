@@ -34,7 +34,8 @@ def split_product(target: Target, rows: int, columns: int, depth: int, taps: int
         return Split(min(in_cache, max(tile[0], -(-rows // tasks))), columns, True)
     blocks = -(-left // (target.l2 // 2))
     panels = -(-columns // tile[1])
-    if by_rows or panels < target.cores:
+    uneven = panels % target.cores != 0 and panels < 4 * target.cores
+    if by_rows or uneven:
         blocks = -(-blocks // target.cores) * target.cores
     blocks = min(blocks, max(1, rows // (2 * tile[0])))
     return Split(-(-rows // blocks), tile[1] * max(1, panels * blocks // (2 * tasks)), by_rows or blocks > 1)

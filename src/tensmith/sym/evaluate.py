@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.sym.algebra import Atom, Call, Dim, Sym, Symbol, free, maximum, minimum
+from tensmith.sym.algebra import Atom, Call, Dim, Sym, Symbol, free, maximum, minimum, product
 
 Calls = Mapping[str, Callable[[Any, Any], Any]]
 _SYMBOLIC: Calls = {"//": operator.floordiv, "min": minimum, "max": maximum}
@@ -37,10 +37,18 @@ def evaluate(x: Dim, value_of: Callable[[Symbol], Any], calls: Calls = _NUMPY) -
 
 
 def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """Only the atoms that change are simplified again."""
     if isinstance(x, int) or x.free.isdisjoint(values):
         return x
-    result: Dim = evaluate(x, lambda symbol: values.get(symbol, symbol), _SYMBOLIC)
-    return result
+
+    def of_atom(atom: Atom) -> Dim:
+        if isinstance(atom, Call) and not atom.free.isdisjoint(values):
+            result: Dim = _SYMBOLIC[atom.op](substitute(atom.left, values), substitute(atom.right, values))
+            return result
+        return values.get(atom, atom) if isinstance(atom, Symbol) else atom
+
+    new = {atom: of_atom(atom) for atom in x.atoms}
+    return sum(product(new[atom] for atom in monomial) * factor for monomial, factor in x.terms.items())
 
 
 def stride(x: Dim, symbol: Symbol) -> Dim | None:

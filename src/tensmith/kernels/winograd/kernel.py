@@ -231,20 +231,13 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
 
 
 def _planes(scratch: Scratch, positions: int, tiles: Dim, channels: int, block: int) -> View:
-    """[position, tile, channel], in blocks of channels. An odd count of lines a plane spreads a tile over all sets."""
+    """[position, tile, channel], stored tile by tile in blocks of channels, so that no stride is an open size.
+
+    An odd count of lines for each tile spreads the rows of a register tile over the cache's sets.
+    """
     shape = (positions, tiles, channels)
     position, tile, channel = axes = axes_over(shape)
     pitch = spaced_rows(Layout.row_major(2), (2, block), float32).size((1, block))
-    if __import__("os").environ.get("TM", "") in ("all", "V" if channels != block or block > 64 or positions < 0 else "x"):
-        pass
-    if (__import__("os").environ.get("TM", "") + "  ")[_planes.n % 2] == "T":
-        _planes.n += 1
-        row = sym.round_up(positions * pitch, 2 * _LINE) + _LINE
-        offset = (channel // block * tiles + tile) * row + position * pitch + channel % block
-        return View(scratch.take(float32, channels // block * tiles * row), shape, axes, offset)
-    _planes.n += 1
-    plane = sym.round_up(tiles * pitch, 2 * _LINE) + _LINE
-    offset = (channel // block * positions + position) * plane + tile * pitch + channel % block
-    return View(scratch.take(float32, channels // block * positions * plane), shape, axes, offset)
-
-_planes.n = 0
+    size = sym.round_up(positions * pitch, 2 * _LINE) + _LINE
+    offset = (channel // block * tiles + tile) * size + position * pitch + channel % block
+    return View(scratch.take(float32, channels // block * tiles * size), shape, axes, offset)

@@ -17,6 +17,7 @@ from tensmith.kernels.windowed import WindowedKernel, image_tiling
 NAME = "chain"
 Kernels = Sequence[Kernel[Any, Any]]
 
+_STORING_CYCLES = 6  # to write a vector out and stage it again, if L3 holds it
 _TASK_START = 24  # the fewest pixels or rows that fill register tiles and repay reading the weights
 
 
@@ -118,7 +119,20 @@ def default(kernels: Kernels) -> ChainConfig:
         if not is_channelwise(consumer) and not (large and light and _halo(consumer) == 0):
             break
         length += 1
+    while length > 1 and not _halo_pays(kernels[:length], _sized(kernels[:length], length)):
+        length -= 1
     return _sized(kernels[: max(length, 2)], length)
+
+
+def _halo_pays(kernels: Kernels, config: ChainConfig) -> bool:
+    """Whether computing the tiles' overlap twice costs less than storing the first kernel's output would."""
+    first, halo, (pixels, width, _) = kernels[0].problem, max(map(_halo, kernels[1:])), _extent(kernels[-1])
+    across = config.task_width or width
+    pieces = ((pixels // width, config.task_pixels // across), (width, across))
+    again = math.prod(1 + (-(-size // piece) - 1) * halo / size for size, piece in pieces) - 1
+    cycles = first.likely(first.op.flops(*first.inputs)) / first.likely(first.output.size) / 4  # for each vector
+    in_l3 = 4 * first.likely(first.output.size) <= first.target.l3 // 4
+    return again * cycles <= _STORING_CYCLES * (1 if in_l3 else 2)
 
 
 def _sized(kernels: Kernels, length: int) -> ChainConfig:

@@ -12,7 +12,7 @@ from tensmith.kernels.winograd.geometry import Geometry, rounds_well, tile_sizes
 from tensmith.ops.windows import Conv
 
 LATE_SPARE_REGISTERS = 6  # for the weights on their way through the transform
-_TRANSFORM_CYCLES = 3.5  # for each position of a tile and vector of channels, most of them spent moving it through L2
+_TRANSFORM_CYCLES = 6  # for each position of a tile and vector of channels, most of them spent moving it through L2
 _PAYS_BELOW = 0.9  # of the direct kernel's cycles
 
 
@@ -83,9 +83,8 @@ def _estimate(problem: Problem[Conv], height: int, width: int, late: bool) -> tu
     repeats = -(-target.cores // parts)  # threads that share a part each transform its input
     phases = math.prod(geometry.window.strides[:-1])
     moving = _TRANSFORM_CYCLES * tiles * (repeats * phases * -(-depth // phases // lanes) + vectors)
-    # Larger transforms take more additions for each position, and round less well.
-    largest = max(t.size for t in geometry.transforms)
-    computing = parts * positions * (step * (depth + 2) + moving) * (1 + 0.08 * max(0, largest - 6))
+    spilling = 1 + 0.4 * max(0, max(t.size for t in geometry.transforms) - 6)  # larger ones overflow the registers
+    computing = parts * positions * (step * (depth + 2) + moving * spilling)
     waiting = (1 if resident else 1 + 0.3 * (parts - 1)) * weights / MEMORY_BYTES
     task_pixels = down * across * math.prod(geometry.blocks)
     task_width = 0 if across == grid[-1] or len(image) == 1 else across * geometry.blocks[-1]

@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import re
 import subprocess
 import sys
@@ -169,8 +170,26 @@ import sys, tensmith
 assert not {"numpy", "llvmlite"} & set(sys.modules)
 tensmith.Model
 assert not {"onnx", "rich", "typer", "tensmith.codegen", "tensmith.graph"} & set(sys.modules)
+tensmith.compile, tensmith.zoo
+assert "onnx" not in sys.modules
 for name in tensmith.__all__:
     getattr(tensmith, name)
-assert "onnx" not in sys.modules
+assert not {"torch", "xgboost", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_model_that_has_run_can_be_pickled(model):
+    expected = model(X)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(X), expected)
+
+
+def test_the_version_is_known():
+    assert re.match(r"\d+\.\d+", ts.__version__)
+
+
+def test_shapes_and_examples_of_the_wrong_kind_are_refused(model):
+    name = model.inputs[0].name
+    for options in [{"shapes": {name: (np.arange(2), 16)}}, {"example_inputs": {name: [[1], [1, 2]]}}]:
+        with pytest.raises(ts.InputError):
+            ts.compile(classifier(), **options)

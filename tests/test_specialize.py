@@ -74,3 +74,8 @@ def test_an_input_with_no_shape():
 def test_axes_that_come_from_the_data_are_refused():
     with pytest.raises(UnsupportedError, match="depends on the data"):
         import_onnx(model("(float[n] x) => (y) { axes = ArgMax(x) y = Unsqueeze(x, axes) }"))
+
+
+def test_tuning_says_how_to_fix_the_deciding_input():
+    with pytest.raises(OpenInputError, match=r"cannot be tuned.*'axes'.*initializer"):
+        ts.tune(model(SUM), budget=1)

@@ -15,7 +15,7 @@ from tensmith.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensmith import autotune, ops
+    from tensmith import autotune, onnx_backend, ops
     from tensmith.api import compile, tune
     from tensmith.frontends import zoo
     from tensmith.graph import Graph, GraphBuilder, constant
@@ -39,12 +39,12 @@ __all__ = [
     "ConfigError", "ExecutionMode", "ExecutionOrder", "Graph", "GraphBuilder", "GraphOptimizationLevel", "IOBinding",
     "InferenceSession", "InputError", "Model", "ModelError", "NodeArg", "OrtValue", "RecordError", "RunError",
     "RunOptions", "SessionOptions", "StatefulModel", "Target", "TargetError", "TensmithError", "UnsupportedError",
-    "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target", "ops",
+    "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target", "onnx_backend", "ops",
     "set_default_logger_severity", "tune", "zoo",
 ]  # fmt: skip
 
 # Each is imported when it is first asked for, so that a program loads only what it uses.
-_MODULES = {"autotune": "autotune", "ops": "ops", "zoo": "frontends.zoo"}
+_MODULES = {"autotune": "autotune", "onnx_backend": "onnx_backend", "ops": "ops", "zoo": "frontends.zoo"}
 _HOMES = {
     **dict.fromkeys(["compile", "tune"], "api"),
     **dict.fromkeys(["Graph", "GraphBuilder", "constant"], "graph"),
@@ -60,6 +60,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name in _MODULES:
         return import_module(f"{__name__}.{_MODULES[name]}")
     if name in _HOMES:

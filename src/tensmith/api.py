@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tensmith import compiler, sources
 from tensmith.dispatch import Records, apply_history_best
 from tensmith.dispatch.log import File
-from tensmith.errors import InputError
+from tensmith.errors import InputError, OpenInputError
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
 from tensmith.model import Model, Sizes
@@ -95,7 +95,10 @@ def tune(
     if report is not None:
         check_report(report)
     machine = checked_target(target, threads, precision)
-    graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
+    try:
+        graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
+    except OpenInputError as error:
+        raise error.refusing("a model that is compiled anew for its inputs cannot be tuned") from None
     tuning = tune_graph(
         graph,
         machine,

@@ -39,3 +39,8 @@ class OpenInputError(UnsupportedError):
     def __init__(self, message: str, values: frozenset[str] = frozenset(), shapes: frozenset[str] = frozenset()):
         super().__init__(message)
         self.values, self.shapes = values, shapes  # the inputs whose elements matter, and those whose shapes do
+
+    def refusing(self, what: str) -> "OpenInputError":
+        """This as the reason for `what`, with the way out."""
+        advice = "store that input in the model as an initializer" if self.values else "fix it with shapes="
+        return OpenInputError(f"{what}. {self}: {advice}", self.values, self.shapes)

@@ -43,6 +43,10 @@ class Model:
         """Loaded on first use, since a model may be compiled for another machine."""
         return Executable(self.artifact, self.threads)
 
+    def __reduce__(self) -> tuple[type[Model], tuple[Artifact, int]]:
+        """A copy, such as another process gets, loads the code for itself."""
+        return Model, (self.artifact, self.threads)
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
         return f"<Model {inputs} -> {outputs}>"

@@ -75,14 +75,18 @@ def load_graph(model: Source, shapes: Shapes) -> Graph:
     return zoo.get(model, shapes)
 
 
-def with_shapes(model: Source, shapes: Shapes | None, example_inputs: Any) -> tuple[Source, Shapes]:
-    """The shapes of the examples, and `shapes` over them. A PyTorch module is traced on the examples here."""
-    shapes = {} if shapes is None else shapes
-    if not isinstance(shapes, Mapping):
+def checked_shapes(shapes: Shapes | None) -> dict[str, Sequence[int | str | None]]:
+    if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes must be a dict from an input's name to its shape, not {shapes!r}")
-    for name, shape in shapes.items():
+    for name, shape in (shapes or {}).items():
         if not isinstance(shape, tuple | list):
             raise InputError(f"the shape for {name!r} must be a tuple of sizes, not {shape!r}")
+    return dict(shapes or {})
+
+
+def with_shapes(model: Source, shapes: Shapes | None, example_inputs: Any) -> tuple[Source, Shapes]:
+    """The shapes of the examples, and `shapes` over them. A PyTorch module is traced on the examples here."""
+    shapes = checked_shapes(shapes)
     if _is_module(model):
         return _import_torch(model, shapes, example_inputs), shapes
     if example_inputs is None:
@@ -92,7 +96,10 @@ def with_shapes(model: Source, shapes: Shapes | None, example_inputs: Any) -> tu
         if len(examples) != len(names):
             raise InputError(f"example_inputs has {len(examples)} entries, but the model's inputs are {names}")
         example_inputs = dict(zip(names, examples, strict=True))
-    return model, {**{name: tuple(np.shape(x)) for name, x in example_inputs.items()}, **shapes}
+    try:
+        return model, {**{name: tuple(np.shape(x)) for name, x in example_inputs.items()}, **shapes}
+    except ValueError as error:
+        raise InputError(f"example_inputs must hold arrays: {error}") from None
 
 
 def _names(model: Source) -> list[str]:

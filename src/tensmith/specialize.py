@@ -6,24 +6,22 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto
 
 from tensmith.dtypes import Array
 from tensmith.errors import OpenInputError
 from tensmith.frontends.onnx import OnnxFile, OnnxSource, import_onnx, read_onnx
-from tensmith.frontends.onnx.inputs import declared_shape, fed_inputs
-from tensmith.frontends.onnx.tensors import element_type
+from tensmith.frontends.onnx.inputs import ANY_RANK, declared_spec, fed_inputs
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
 from tensmith.model import Model
 from tensmith.reports import Profile
 from tensmith.runtime import checks
-from tensmith.runtime.artifact import Artifact, TensorSpec
+from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Feeds, check_threads
 from tensmith.target import Target
 
 _MOST_BUILDS = 16
-_ANY_RANK = ("...",)
 
 
 def compile_onnx(
@@ -53,20 +51,18 @@ class SpecializingModel(Model):
     ) -> None:
         self._file = OnnxFile(ModelProto(), file.path)
         self._file.model.CopyFrom(file.model)  # the caller may go on to change theirs
-        self._shapes, self._build, self._cause = dict(shapes), build, str(cause)
+        self._shapes, self._build, self._cause = dict(shapes), build, cause.with_traceback(None)
         self._by_value, self._by_shape = cause.values, cause.shapes
         self._builds: dict[Hashable, Model] = {}
         self._lock = threading.Lock()
         self.target, self.threads = target, check_threads(threads)
-        self.inputs = tuple(_spec(info, shapes) for info in fed_inputs(file.model.graph))
-        self.outputs = tuple(_spec(info, {}) for info in file.model.graph.output)
+        self.inputs = tuple(declared_spec(info, shapes) for info in fed_inputs(file.model.graph))
+        self.outputs = tuple(declared_spec(info, {}) for info in file.model.graph.output)
         self._names = [spec.name for spec in self.inputs]
 
     @property
     def artifact(self) -> Artifact:  # type: ignore[override]
-        advice = "store that input in the model as an initializer" if self._by_value else "fix it with shapes="
-        problem = f"this model is compiled anew for its inputs, so it has no one build. {self._cause}: {advice}"
-        raise OpenInputError(problem, self._by_value, self._by_shape)
+        raise self._cause.refusing("this model is compiled anew for its inputs, so it has no one build")
 
     def run(self, inputs: Feeds, out: checks.Out | None = None) -> list[Array]:
         model, feeds = self._build_for(inputs)
@@ -82,7 +78,7 @@ class SpecializingModel(Model):
         """The build that fits these inputs, and those of them that it still takes."""
         checks.check_names(self.inputs, inputs)
         arrays = {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in self.inputs}
-        ranked = [spec for spec in self.inputs if spec.shape != _ANY_RANK]
+        ranked = [spec for spec in self.inputs if spec.shape != ANY_RANK]
         checks.check_shapes(ranked, [arrays[spec.name].shape for spec in ranked])
         with self._lock:
             model = self._builds.pop(self._key(arrays), None) or self._build(self._import(arrays))
@@ -105,13 +101,3 @@ class SpecializingModel(Model):
                 if error.values <= self._by_value and error.shapes <= self._by_shape:
                     raise
                 self._by_value, self._by_shape = self._by_value | error.values, self._by_shape | error.shapes
-
-
-def _spec(info: ValueInfoProto, shapes: Shapes) -> TensorSpec:
-    shape = declared_shape(info)
-    if given := shapes.get(info.name):
-        open_sizes = shape or [f"{info.name}[{axis}]" for axis in range(len(given))]
-        shape = [old if new is None else new for old, new in zip(open_sizes, given, strict=True)]
-    # An output may leave its type to be inferred, which has to wait for a build.
-    dtype = element_type(info.type.tensor_type.elem_type or 1)
-    return TensorSpec(info.name, dtype, _ANY_RANK if shape is None else tuple(shape))

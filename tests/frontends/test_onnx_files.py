@@ -233,3 +233,22 @@ def test_fixing_a_shape_fixes_every_input_that_shares_its_names():
     for shapes in ({"c": (1,)}, {"a": (2,)}, {"b": (2, 2)}, {"a": (2, 3), "b": (4, 1)}, {"a": (-1, 3)}, {"a": 3}):
         with pytest.raises(InputError):
             import_onnx(proto, shapes)
+
+
+def test_an_output_that_is_listed_twice_keeps_the_others_in_their_places():
+    proto = model("(float[n] x) => (float[n] y, float[n] y, float[n] z) { y = Neg(x) z = Add(x, x) }")
+    assert_array_equal(ts.compile(proto)(X), [-X, -X, 2 * X])
+    assert_array_equal(ts.compile(import_onnx(proto), {"x": (3,)})(X), [-X, -X, 2 * X])
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[3] x, float[3] x) => (float[3] y) { y = Neg(x) }",
+        "(float[3] x) => (float[3] y) { y = Neg(x) y = Abs(x) }",
+        "(float[3] x, float[3] w) => (float[3] y) { y = Neg(x) x = Abs(w) }",
+    ],
+)
+def test_a_name_with_two_definitions_is_refused(graph):
+    with pytest.raises(ModelError, match="more than once"):
+        ts.compile(model(graph))

@@ -115,3 +115,28 @@ def test_options_reach_the_compiler(path):
 def test_other_devices_are_refused(path):
     with pytest.raises(tensmith.InputError, match="'cuda'"):
         tensmith.InferenceSession(path).io_binding().bind_output("y", "cuda")
+
+
+def test_a_feed_overrides_an_input_that_has_a_default():
+    content = model("(float[n, 3] x, float[3] w) => (float[n, 3] y) <float[3] w = {1, 2, 3}> { y = Mul(x, w) }")
+    ours, theirs = (ort.InferenceSession(content.SerializeToString()) for ort in (tensmith, onnxruntime))
+    assert describe(ours) == describe(theirs)
+    assert [(x.name, x.type, x.shape) for x in ours.get_overridable_initializers()] == [("w", "tensor(float)", [3])]
+    for default in [{}, {"w": floats(3)}, {"w": floats(3, seed=1)}, {}]:
+        feeds = {"x": FEEDS["x"], **default}
+        np.testing.assert_array_equal(ours.run(None, feeds), theirs.run(None, feeds))
+
+
+def test_arguments_of_the_wrong_kind_are_refused():
+    content = MODEL.SerializeToString()
+    session = tensmith.InferenceSession(content, providers="CPUExecutionProvider", shapes=None)
+    for call in [
+        lambda: tensmith.InferenceSession(None),
+        lambda: tensmith.InferenceSession("a\0b"),
+        lambda: tensmith.InferenceSession(content, ["CPUExecutionProvider"]),
+        lambda: tensmith.InferenceSession(content, shapes=[2, 3]),
+        lambda: session.run(3, FEEDS),
+        lambda: session.run(None, FEEDS, onnxruntime.RunOptions()),
+    ]:
+        with pytest.raises(tensmith.TensmithError):
+            call()

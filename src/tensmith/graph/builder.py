@@ -60,9 +60,13 @@ class GraphBuilder:
         return value
 
     def finish(
-        self, outputs: Mapping[str, Value] | Sequence[Value], metadata: Mapping[str, Any] | None = None
+        self,
+        outputs: Mapping[str, Value] | Sequence[Value],
+        metadata: Mapping[str, Any] | None = None,
+        names: Sequence[str] = (),
     ) -> Graph:
-        names, values = (list(outputs), outputs.values()) if isinstance(outputs, Mapping) else ([], outputs)
+        """`names` are for a list of outputs. Unlike the keys of a dict, they may repeat."""
+        names, values = (list(outputs), outputs.values()) if isinstance(outputs, Mapping) else (names, outputs)
         results = [self._capture(value) for value in values]
         return Graph(self._inputs, _live_nodes(list(self._nodes.values()), results), results, names, metadata)
 

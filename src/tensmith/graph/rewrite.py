@@ -47,5 +47,4 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> tuple[Graph, bool]:
             for old, result in zip(node.outputs, results, strict=True):
                 new[old] = result
                 uses[result] += len(graph.users[old]) + outputs[old]
-        named_outputs = {name: new.get(v, v) for name, v in zip(graph.output_names, graph.outputs, strict=True)}
-        return builder.finish(named_outputs, graph.metadata), changed
+        return builder.finish([new.get(y, y) for y in graph.outputs], graph.metadata, graph.output_names), changed

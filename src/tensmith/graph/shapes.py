@@ -22,9 +22,9 @@ def fit_shape(
     if len(shape) != len(declared):
         raise InputError(problem)
     for size, wanted in zip(declared, shape, strict=True):
-        if wanted is None or wanted == size:
-            continue
         valid = isinstance(wanted, str) or (isinstance(wanted, Integral) and 0 <= wanted <= sym.LARGEST)
+        if wanted is None or (valid and wanted == size):
+            continue
         if isinstance(size, int) or not valid:
             raise InputError(problem)
         if fixed.setdefault(size, wanted if isinstance(wanted, str) else int(wanted)) != wanted:
@@ -53,25 +53,25 @@ def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
 def _rebuild(graph: Graph, sizes: Mapping[Symbol, Dim]) -> Graph:
     sizes = dict(sizes)
     with GraphBuilder() as builder:
-        new = {value: builder.input(value.name, _with_sizes(value.shape, sizes), value.dtype) for value in graph.inputs}
+        new = {value: builder.input(value.name, with_sizes(value.shape, sizes), value.dtype) for value in graph.inputs}
         for node in graph.nodes:
             for bound in node.op.binds:  # their bounds may name the sizes
-                first, last = _with_sizes((bound.first, bound.last), sizes)
+                first, last = with_sizes((bound.first, bound.last), sizes)
                 sizes[bound] = sym.symbol(bound.name, first, last, bound.source)
             with named(node.name):
-                results = apply_many(_with_sizes(node.op, sizes), *(new.get(value, value) for value in node.inputs))
+                results = apply_many(with_sizes(node.op, sizes), *(new.get(value, value) for value in node.inputs))
             new.update(zip(node.outputs, results, strict=True))
-        outputs = {name: new.get(value, value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
-        return builder.finish(outputs, graph.metadata)
+        return builder.finish([new.get(y, y) for y in graph.outputs], graph.metadata, graph.output_names)
 
 
-def _with_sizes(x: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+def with_sizes(x: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+    """An operator, type or graph with each of these symbols replaced."""
     if isinstance(x, Sym):
         return sym.substitute(x, sizes)
     if isinstance(x, Graph):
         return _rebuild(x, sizes)
     if isinstance(x, tuple):
-        return tuple(_with_sizes(item, sizes) for item in x)
+        return tuple(with_sizes(item, sizes) for item in x)
     if is_dataclass(x) and not isinstance(x, type):
-        return replace(x, **{field.name: _with_sizes(getattr(x, field.name), sizes) for field in fields(x)})
+        return replace(x, **{field.name: with_sizes(getattr(x, field.name), sizes) for field in fields(x)})
     return x

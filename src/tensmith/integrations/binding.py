@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tensmith.errors import InputError
 from tensmith.model import Model
 from tensmith.runtime import checks
 from tensmith.runtime.dlpack import from_dlpack
+from tensmith.runtime.executable import Feeds
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
@@ -159,11 +160,11 @@ class IOBinding:
 
     synchronize_outputs = synchronize_inputs
 
-    def _run(self) -> None:
-        """A place that is also an input is filled only after the run has read it."""
+    def run(self, run_model: Callable[[Feeds, checks.Out | None], list[Array]]) -> None:
+        """For the session to call. A place that is also an input is filled only after the run has read it."""
         places = {name: y for name, y in self._places.items() if y is not None}
         late = {name: y for name, y in places.items() if any(np.may_share_memory(x, y) for x in self._inputs.values())}
-        results = self._model.run(self._inputs, {name: y for name, y in places.items() if name not in late} or None)
+        results = run_model(self._inputs, {name: y for name, y in places.items() if name not in late} or None)
         for place, position in zip(late.values(), output_positions(self._model, list(late)), strict=True):
             checks.check_destination_shape(self._model.outputs[position], place, results[position].shape)
             OrtValue(place).update_inplace(results[position])
@@ -173,6 +174,6 @@ class IOBinding:
 
 def output_positions(model: Model, names: Sequence[str]) -> list[int]:
     known = [spec.name for spec in model.outputs]
-    if isinstance(names, str) or not set(names) <= set(known):
+    if isinstance(names, str) or not isinstance(names, Iterable) or any(name not in known for name in names):
         raise InputError(f"outputs are chosen by a list of names from {known}, not by {names!r}")
     return list(map(known.index, names))

@@ -6,18 +6,20 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from onnx import ValueInfoProto
 
-from tensmith import api
+from tensmith import api, sources
 from tensmith.dtypes import Array
-from tensmith.errors import RunError, TensmithError
+from tensmith.errors import InputError, RunError, TensmithError
 from tensmith.frontends.onnx import OnnxSource, read_onnx
 from tensmith.frontends.onnx.importer import metadata
-from tensmith.frontends.onnx.inputs import fed_inputs
+from tensmith.frontends.onnx.inputs import declared_spec, fed_inputs
 from tensmith.integrations.binding import IOBinding, OrtValue, output_positions, type_name
+from tensmith.integrations.overrides import Overrides, overridable
 from tensmith.integrations.session_options import PROVIDER, RunOptions, SessionOptions
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.runtime.executable import Feeds
@@ -39,18 +41,25 @@ class InferenceSession:
         self, path_or_bytes: OnnxSource, sess_options: SessionOptions | None = None, providers: Providers | None = None,
         provider_options: Any = None, *, disabled_optimizers: Any = None, enable_fallback: Any = None, **options: Any,
     ) -> None:  # fmt: skip
+        if not isinstance(sess_options, SessionOptions | None):
+            raise InputError(f"sess_options must be a SessionOptions of Tensmith's, not {sess_options!r}")
         self._options = chosen = sess_options or SessionOptions()
         self.set_providers(providers)
         if chosen.enable_profiling or chosen.optimized_model_filepath:
             warnings.warn("Tensmith writes no profile or optimised model: see session.model.profile()", stacklevel=2)
         file = read_onnx(path_or_bytes)
         inputs = fed_inputs(file.model.graph)
-        shapes = {x.name: shape for x in inputs if any(shape := _overridden(x, chosen))} | options.pop("shapes", {})
-        self.model = api.compile(file, shapes, **{"threads": chosen.intra_op_num_threads or None, **options})
+        shapes = {x.name: shape for x in inputs if any(shape := _overridden(x, chosen))}
+        options = {"threads": chosen.intra_op_num_threads or None, **options}
+        options["shapes"] = shapes | sources.checked_shapes(options.get("shapes"))
+        self.model = api.compile(file, **options)
         self._inputs = list(map(_describe, inputs, self.model.inputs))
         self._outputs = list(map(_describe, file.model.graph.output, self.model.outputs))
         self._metadata = SimpleNamespace(**metadata(file.model))
-        self._names, self._run = [y.name for y in self._outputs], self.model.run
+        defaults = overridable(file)
+        self._defaults = [_describe(x, declared_spec(x, {})) for x in defaults]
+        self._names = [y.name for y in self._outputs]
+        self._run = Overrides(file, self.model, partial(api.compile, **options)).run if defaults else self.model.run
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
@@ -87,7 +96,7 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         _check_not_terminated(run_options)
-        iobinding._run()
+        iobinding.run(self._run)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -96,8 +105,7 @@ class InferenceSession:
         return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """There are none, since weights are compiled in."""
-        return []
+        return list(self._defaults)
 
     def get_modelmeta(self) -> SimpleNamespace:
         return self._metadata
@@ -113,6 +121,7 @@ class InferenceSession:
 
     def set_providers(self, providers: Providers | None = None, provider_options: Any = None) -> None:
         """As in ONNX Runtime, the CPU stands in for a provider that is not there."""
+        providers = [providers] if isinstance(providers, str) else providers
         for name in (provider if isinstance(provider, str) else provider[0] for provider in providers or ()):
             if name != PROVIDER:
                 warnings.warn(f"the provider {name!r} is not available, so the model runs on the CPU", stacklevel=2)
@@ -128,6 +137,8 @@ class InferenceSession:
 
 
 def _check_not_terminated(options: RunOptions | None) -> None:
+    if not isinstance(options, RunOptions | None):
+        raise InputError(f"run_options must be a RunOptions of Tensmith's, not {options!r}")
     if options is not None and options.terminate:
         raise RunError("the run was not started, since `terminate` is set in its options")
 

@@ -47,6 +47,8 @@ def read_onnx(source: OnnxSource) -> OnnxFile:
         return OnnxFile(_checked(source, "the model"))
     if isinstance(source, bytes):
         return OnnxFile(_parse(memoryview(source), "the model"))
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"an ONNX model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = Path(source).absolute()
     return OnnxFile(_parse(map_file(path), str(source)), path)
 
@@ -57,8 +59,8 @@ def map_file(path: Path) -> memoryview:
         with path.open("rb") as file:
             empty = os.fstat(file.fileno()).st_size == 0
             data = memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`")
     return data

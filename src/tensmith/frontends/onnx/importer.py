@@ -27,7 +27,7 @@ from tensmith.frontends.onnx.inputs import add_inputs, declared_shape, fed_input
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.registry import CONVERTERS, Node
 from tensmith.frontends.onnx.schemas import Opsets, domain_of, find_schema, read_opsets
-from tensmith.frontends.onnx.structure import callee, in_order, label, local_functions
+from tensmith.frontends.onnx.structure import callee, check_unique, in_order, label, local_functions
 from tensmith.frontends.onnx.support import require_support
 from tensmith.frontends.onnx.tensors import TensorReader
 from tensmith.graph import Graph, GraphBuilder, Value, constant, named
@@ -47,7 +47,7 @@ def import_onnx(model: OnnxSource, shapes: Shapes | None = None, constants: Mapp
     with GraphBuilder() as builder:
         inputs = add_inputs(builder, graph, shapes or {}, constants or {})
         outputs = _Importer(file).graph(graph, _Scope(ChainMap(), read_opsets(file.model.opset_import)), inputs)
-        return builder.finish({x.name: y for x, y in zip(graph.output, outputs, strict=True)}, metadata(file.model))
+        return builder.finish(outputs, metadata(file.model), [y.name for y in graph.output])
 
 
 def metadata(model: ModelProto) -> dict[str, Any]:
@@ -88,6 +88,7 @@ class _Importer:
         self._functions = local_functions(file.model)
 
     def graph(self, graph: GraphProto, outer: _Scope, inputs: Mapping[str, Value]) -> list[Value]:
+        check_unique(graph)
         stored: dict[str, TensorProto | SparseTensorProto] = {x.name: x for x in graph.initializer}
         stored |= {x.values.name: x for x in graph.sparse_initializer}
         weights = {name: constant(self._tensors.read(tensor)) for name, tensor in stored.items()}

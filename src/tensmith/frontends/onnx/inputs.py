@@ -11,8 +11,10 @@ from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.tensors import element_type
 from tensmith.graph import GraphBuilder, Value, constant
 from tensmith.graph.shapes import Shapes, fit_shape
+from tensmith.runtime.artifact import TensorSpec
 
 Declared = list[int | str]
+ANY_RANK = ("...",)
 _NO_NAME = ("", "?", "None", "-1")  # exporters write these for any open size, so two of them need not be equal
 
 
@@ -32,6 +34,17 @@ def declared_shape(info: ValueInfoProto) -> Declared | None:
         else (f"{info.name}[{axis}]" if dim.dim_param in _NO_NAME else str(dim.dim_param))
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)
     ]
+
+
+def declared_spec(info: ValueInfoProto, shapes: Shapes) -> TensorSpec:
+    """What the file says of an input or output, before anything is inferred."""
+    shape = declared_shape(info)
+    if given := shapes.get(info.name):
+        open_sizes = shape or [f"{info.name}[{axis}]" for axis in range(len(given))]
+        shape = [old if new is None else new for old, new in zip(open_sizes, given, strict=True)]
+    # An output may leave its type to be inferred, which has to wait for a build.
+    dtype = element_type(info.type.tensor_type.elem_type or 1)
+    return TensorSpec(info.name, dtype, ANY_RANK if shape is None else tuple(shape))
 
 
 def add_inputs(

@@ -1,5 +1,6 @@
 """How the nodes of an ONNX graph refer to each other."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
@@ -25,6 +26,13 @@ def label(node: NodeProto) -> str:
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def check_unique(graph: GraphProto) -> None:
+    """A reader of a name that stands for two values could mean either."""
+    names = Counter([*(x.name for x in graph.input), *(name for node in graph.node for name in node.output)])
+    if repeated := [name for name, count in names.items() if name and count > 1]:
+        raise ModelError(f"the model defines the value {repeated[0]!r} more than once")
 
 
 def _reads(node: NodeProto) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ def import_torch(source: Any, example_inputs: Any = None, shapes: Shapes | None 
 
 def _load(path: Any) -> ExportedProgram:
     try:
-        program = torch.export.load(os.fspath(path))
+        with Path(path).open("rb") as file:  # PyTorch would log a traceback for a file that is missing
+            program = torch.export.load(file)
     except Exception as error:  # it has no error type of its own
         raise ModelError(f"PyTorch cannot read {os.fspath(path)!r} as an exported program: {error}") from error
     for size in _open_sizes(program):

@@ -1,0 +1,42 @@
+"""Inputs that have a default value, which ONNX writes as an initializer of the same name."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+
+from onnx import ModelProto, ValueInfoProto
+
+from tensmith.dtypes import Array
+from tensmith.frontends.onnx import OnnxFile
+from tensmith.model import Model
+from tensmith.runtime.checks import Out
+from tensmith.runtime.executable import Feeds
+
+_MOST_BUILDS = 4
+_FIRST_IR_VERSION = 4  # before it, every weight had to be listed among the inputs
+
+
+def overridable(file: OnnxFile) -> list[ValueInfoProto]:
+    stored = {x.name for x in file.model.graph.initializer}
+    return [x for x in file.model.graph.input if x.name in stored and file.model.ir_version >= _FIRST_IR_VERSION]
+
+
+class Overrides:
+    """Defaults are compiled in as weights, so a run that feeds some of them needs a build in which they are inputs."""
+
+    def __init__(self, file: OnnxFile, plain: Model, compile: Callable[[OnnxFile], Model]) -> None:
+        content, path = file.model.SerializeToString(), file.path
+        self._plain, self._names = plain, frozenset(x.name for x in overridable(file))
+
+        @lru_cache(_MOST_BUILDS)
+        def build(fed: frozenset[str]) -> Model:
+            model = ModelProto.FromString(content)
+            weights = model.graph.initializer
+            for position in reversed([position for position, x in enumerate(weights) if x.name in fed]):
+                del weights[position]
+            return compile(OnnxFile(model, path))
+
+        self._build = build
+
+    def run(self, inputs: Feeds, out: Out | None = None) -> list[Array]:
+        fed = self._names.intersection(inputs) if isinstance(inputs, Mapping) else None
+        return (self._build(fed) if fed else self._plain).run(inputs, out)

@@ -50,6 +50,7 @@ class Target:
     has_float16: bool = False  # instructions that convert float16 to and from float32
     has_nan_max: bool = False  # a minimum and a maximum that return NaN if either side is NaN
     scale: str | None = None  # the intrinsic for x * 2**floor(y) on a full vector of float32
+    fraction: str | None = None  # and the one for x - floor(x), which is 0 for an infinity
     name: str = "custom"
 
     @property
@@ -117,6 +118,7 @@ def _describe(triple: str, cpu: str, features: frozenset[str], l1: int, l2: int,
         has_rounding=arm or "sse4.1" in features,
         has_float16=arm or "f16c" in features,
         has_nan_max=arm,
+        fraction="llvm.x86.avx512.mask.reduce.ps.512" if wide else None,
         scale="llvm.x86.avx512.mask.scalef.ps.512" if wide else None,
         name=cpu,
     )

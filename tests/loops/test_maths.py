@@ -10,7 +10,8 @@ from tensmith.loops import expr as E
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ORACLES = {
-    "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "atan": np.arctan,
+    "exp": np.exp, "exp2": np.exp2,
+    "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "atan": np.arctan,
     "sin": np.sin, "cos": np.cos, "sqrt": np.sqrt, "erf": np.vectorize(math.erf),
 }  # fmt: skip
 SIZES = [

@@ -33,7 +33,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "shl": np.left_shift, "shr": np.right_shift, "lt": np.less, "le": np.less_equal, "eq": np.equal,
     "floor": np.floor, "ceil": np.ceil, "round": np.rint, "trunc": np.trunc, "select": np.where,
-    "sqrt": np.sqrt, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "erf": _erf,
+    "sqrt": np.sqrt, "exp": np.exp,
+    "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "erf": _erf,
     "sin": np.sin, "cos": np.cos, "atan": np.arctan, "pow": np.power, "cast": np.asarray,
 }  # fmt: skip
 

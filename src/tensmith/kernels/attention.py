@@ -184,6 +184,11 @@ class _Head:
         )
 
 
+def _exp(x: Expr) -> Expr:
+    """For x <= 0. Rounding the exponent costs digits only in weights that have all but vanished."""
+    return e.apply("exp2", x * math.log2(math.e))
+
+
 def _larger(a: Expr, b: Expr) -> Expr:
     return e.select(a < b, b, a)
 
@@ -230,11 +235,11 @@ class _State:
                 running.set(_larger(running.get(), _larger(_larger(a, b), _larger(c, d))))
             (self.largest + at).store(largest := running.get())
             base = e.select(e.equal(largest, -math.inf), 0, largest)  # every key so far is masked
-            (self.shrink + at).store(shrink := e.apply("exp", before - base))
+            (self.shrink + at).store(shrink := _exp(before - base))
             total = Register((self.total + at).load(self.lanes) * shrink)
             with loop(count) as key:
                 place = scores + key * self.width + at
-                place.store(weight := e.apply("exp", place.load(self.lanes) - base))
+                place.store(weight := _exp(place.load(self.lanes) - base))
                 total.set(total.get() + weight)
             (self.total + at).store(total.get())
 

@@ -73,7 +73,7 @@ def shares(extent: int, least: int = 1, also: Iterable[int] = ()) -> list[Knob]:
 
 def overlapped(computing: float, waiting: float) -> float:
     """The cycles of a kernel that prefetches: mostly the greater of its arithmetic and its memory traffic."""
-    return max(computing, waiting) + 0.2 * min(computing, waiting)
+    return max(computing, waiting) + 0.5 * min(computing, waiting)
 
 
 def widths(image: Sequence[int], default: int) -> list[Knob]:

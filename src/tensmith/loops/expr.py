@@ -131,7 +131,7 @@ ARITHMETIC = frozenset(["add", "sub", "mul", "div", "rem", "neg", "abs", "min", 
 BITWISE = frozenset(["and", "or", "xor", "not", "shl", "shr"])
 COMPARISONS = frozenset(["lt", "le", "eq"])
 ROUNDING = frozenset(["floor", "ceil", "round", "trunc"])
-FUNCTIONS = frozenset(["sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan", "pow"])
+FUNCTIONS = frozenset(["sqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan", "pow"])
 _SAME_TYPED = ARITHMETIC | BITWISE | COMPARISONS | ROUNDING | FUNCTIONS
 
 

@@ -18,6 +18,8 @@ from tensmith.target import Target
 # exp(r) and (expm1(r) - r) / r**2, for |r| <= ln(2) / 2
 _EXP = (1.0, 0.9999997, 0.49999148, 0.1666765, 0.04189815, 0.008289475)
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366258, 0.0013870646)
+# 2**f, for f from 0 to 1
+_POWER_OF_TWO = (1.0, 0.6931513, 0.24016444, 0.05579993, 0.009017006, 0.0018671417)
 # (log1p(f) - f) / f**2, for 1 + f from sqrt(1/2) to sqrt(2)
 _LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
 # erf(x) / x as a ratio in x**2, up to where erf rounds to 1
@@ -44,11 +46,14 @@ _LN2_HIGH = math.floor(_LN2 * 2**15) / 2**15
 _PI_HIGH = math.floor(math.pi * 2**23) / 2**23
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64 drops from pi
 _EXP_OVERFLOWS = 89.0
+_ROUND_DOWN = 9  # and raise no flag
 
 
 def expand(name: str, args: Sequence[Expr], target: Target) -> Expr:
     """One of FUNCTIONS, other than sqrt, in primitive operations."""
-    return _exp(args[0], target) if name == "exp" else _PORTABLE[name](*args)
+    if name in ("exp", "exp2"):
+        return (_exp if name == "exp" else _exp2)(args[0], target)
+    return _PORTABLE[name](*args)
 
 
 def with_sign(size: Expr, source: Expr) -> Expr:
@@ -75,8 +80,28 @@ def _exp(x: Expr, target: Target) -> Expr:
     n, r, bits = _reduce(clip(x, -110.0, _EXP_OVERFLOWS), 2 * _BIAS)  # exp(-110) rounds to 0
     fraction = _polynomial(r, _EXP)
     if target.scale and x.lanes == target.lanes(float32):
-        every_lane, usual_rounding = E.const(-1, int16), E.const(4, int32)
-        return E.intrinsic(target.scale, float32, x.lanes, fraction, n, fraction, every_lane, usual_rounding)
+        return _on_every_lane(target.scale, fraction, n)
+    return _scaled(fraction, bits)
+
+
+def _exp2(x: Expr, target: Target) -> Expr:
+    """Its argument needs no reduction in two steps, and with the right instructions no clipping either."""
+    if target.scale and target.fraction and x.lanes == target.lanes(float32):
+        f = _on_every_lane(target.fraction, x, E.const(_ROUND_DOWN, int32))
+        return _on_every_lane(target.scale, _polynomial(f, _POWER_OF_TWO), x)
+    x = clip(x, -160.0, 129.0)
+    shifted = x + (_SHIFTER + 2 * _BIAS)
+    r = x - (shifted - (_SHIFTER + 2 * _BIAS))
+    return _scaled(_polynomial(r, [c * _LN2**k for k, c in enumerate(_EXP)]), bitcast(shifted, int32))
+
+
+def _on_every_lane(intrinsic: str, a: Expr, b: Expr) -> Expr:
+    every_lane, usual_rounding = E.const(-1, int16), E.const(4, int32)
+    return E.intrinsic(intrinsic, float32, a.lanes, a, b, a, every_lane, usual_rounding)
+
+
+def _scaled(fraction: Expr, bits: Expr) -> Expr:
+    """fraction * 2**n, where the low bits of `bits` hold n plus twice the exponent's bias."""
     half = bits << _FRACTION_BITS - 1 & 0x7F800000  # 2**n can be out of range, but two factors of it are not
     return fraction * bitcast(half, float32) * bitcast((bits << _FRACTION_BITS) - half, float32)
 

@@ -24,7 +24,8 @@ def sigmoid(x: Expr) -> Expr:
 
 @elementwise
 def silu(x: Expr) -> Expr:
-    return x / (1 + e.apply("exp", -x))
+    """Rounding the exponent costs digits only where the result has all but vanished, and exp2 is quicker than exp."""
+    return x / (1 + e.apply("exp2", x * -math.log2(math.e)))
 
 
 @elementwise

@@ -54,6 +54,7 @@ class _Path:
     turns: tuple[object, ...] = ()
     repeats: bool = False  # each element is read many times
     moved: bool = False  # indices were rearranged, not just broadcast or reduced
+    reduced: bool = False  # it is read inside a reduction's loop
 
 
 @dataclass
@@ -129,7 +130,8 @@ class _Fuser:
         if node.op.kind != Kind.OPAQUE and node.output not in self.outputs:
             for user in self.graph.users[node.output]:
                 for draft, paths in self.paths[user].items():
-                    readers.setdefault(draft, set()).update(self._extend(p, user, node.output) for p in paths)
+                    places = [place for place, x in enumerate(user.inputs) if x is node.output]
+                    readers.setdefault(draft, set()).update(self._extend(p, user, i) for p in paths for i in places)
         if not readers or not all(self._fits(node, draft, paths, len(readers)) for draft, paths in readers.items()):
             self._start(node, [])
             return
@@ -141,22 +143,24 @@ class _Fuser:
             elif any(path.repeats for path in paths) and _is_statistic(node):
                 draft.rows = node.output.shape
 
-    def _extend(self, path: _Path, user: Node, value: Value) -> _Path:
+    def _extend(self, path: _Path, user: Node, place: int) -> _Path:
         """The path to one of `user`'s inputs."""
-        kind, turns = user.op.kind, (*path.turns, user)
+        value, kind, turns = user.inputs[place], user.op.kind, (*path.turns, user)
         if kind in (Kind.HEAVY, Kind.OPAQUE):
             return replace(path, turns=(user.inputs.index(value),))
         if kind == Kind.REDUCTION:
             # It runs once for each row however often the row's result is read, and reads each element once.
             plain = user.output.rank == value.rank and (_has_rows(user) or len(user.inputs) == 1)
-            return _Path(path.room, turns, not plain, path.moved or not plain)
+            return _Path(path.room, turns, not plain, path.moved or not plain, reduced=True)
         grows = self.likely(user.output.type.size) > self.likely(value.type.size)
         if kind != Kind.ELEMENTWISE:
             repeats = path.repeats or (grows and not user.op.reads_once)
-            return _Path(path.room, turns, repeats, True)
+            return replace(path, turns=turns, repeats=repeats, moved=True)
         if value.shape == user.output.shape:
             return path
-        return replace(path, turns=(*(path.turns if path.moved else ()), value.shape), repeats=path.repeats or grows)
+        if not path.moved:  # it is read at the group's own index, from wherever in the group
+            return _Path(path.room, (value.shape,), path.repeats or grows)
+        return replace(path, turns=(*path.turns, value.shape), repeats=path.repeats or grows)
 
     def _fits(self, node: Node, draft: Draft, paths: set[_Path], groups: int) -> bool:
         rooms = {path.room for path in paths}
@@ -177,6 +181,8 @@ class _Fuser:
         if any(path.repeats for path in paths):
             direct = len(paths) == 1 and not any(path.moved for path in paths) and rooms == {_Room.ANYTHING}
             return direct and _is_statistic(node) and self._holds_rows(draft, node.output.shape)
+        if node.op.kind == Kind.REDUCTION and any(path.reduced for path in paths):
+            return False  # each of two stages has its own best axis, and the first has the work for many threads
         rereads = len(paths) > 1 or any(_has_rows(user) for user in self.graph.users[node.output])
         return not rereads or (node.op.kind != Kind.REDUCTION and self._cost(node) <= _CHEAP)
 

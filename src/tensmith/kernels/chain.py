@@ -110,13 +110,18 @@ def space(kernels: Kernels) -> Space:
 
 
 def default(kernels: Kernels) -> ChainConfig:
-    """A depthwise kernel takes its input straight from its producer. Others do if that input would overflow L2."""
+    """A depthwise kernel fuses with the kernels on both sides of it. Others fuse where a result would overflow L2.
+
+    Beyond saving a pass, a chain keeps its results on one core, and cores on different dies share data slowly.
+    """
     target, length = kernels[0].target, 1
     for producer, consumer in pairwise(kernels):
         pixels, _, channels = _extent(producer)
         light = sum(_weight_bytes(kernel.problem) for kernel in kernels[: length + 1]) <= target.l2 // 2
         large = 4 * pixels * channels >= target.l2 * target.cores
-        if not is_channelwise(consumer) and not (large and light and _halo(consumer) == 0):
+        if not is_channelwise(consumer) and not (
+            (large or is_channelwise(producer)) and light and _halo(consumer) == 0
+        ):
             break
         length += 1
     while length > 1 and not _halo_pays(kernels[:length], _sized(kernels[:length], length)):
@@ -125,14 +130,14 @@ def default(kernels: Kernels) -> ChainConfig:
 
 
 def _halo_pays(kernels: Kernels, config: ChainConfig) -> bool:
-    """Whether computing the tiles' overlap twice costs less than storing the first kernel's output would."""
+    """Whether computing the tiles' overlap twice costs less than storing the kernels' outputs would."""
     first, halo, (pixels, width, _) = kernels[0].problem, max(map(_halo, kernels[1:])), _extent(kernels[-1])
     across = config.task_width or width
     pieces = ((pixels // width, config.task_pixels // across), (width, across))
     again = math.prod(1 + (-(-size // piece) - 1) * halo / size for size, piece in pieces) - 1
     cycles = first.likely(first.op.flops(*first.inputs)) / first.likely(first.output.size) / 4  # for each vector
     in_l3 = 4 * first.likely(first.output.size) <= first.target.l3 // 4
-    return again * cycles <= _STORING_CYCLES * (1 if in_l3 else 2)
+    return again * cycles <= _STORING_CYCLES * (len(kernels) - 1) * (1 if in_l3 else 2)
 
 
 def _sized(kernels: Kernels, length: int) -> ChainConfig:
@@ -142,7 +147,7 @@ def _sized(kernels: Kernels, length: int) -> ChainConfig:
     channels = max(granule, 2 * target.lanes(float32))
     halo = max(map(_halo, kernels[1:]))
     staged = sum(_staged_bytes(producer, consumer, channels) for producer, consumer in pairwise(kernels))
-    most = max(_TASK_START, int(target.l2 / (3 if halo else 6) * pixels / staged))
+    most = max(_TASK_START, int(target.l2 * (0.75 if halo else 0.2) * pixels / staged))
     across = width if most >= 6 * halo * width else min(width, max(16, math.isqrt(2 * most)))
     lines, slices = pixels // width, -(-outputs // channels) if is_channelwise(kernels[-1]) else 1
 

@@ -208,7 +208,7 @@ def convert(g, x):
     dtype = np.dtype(g.pick(ALL if g.dtype == np.float32 else [np.float32, np.float32, g.pick(ALL)]))
     need(x.exact)
     if dtype.kind in "iu":
-        need(np.all((x.value >= np.iinfo(dtype).min) & (x.value <= np.iinfo(dtype).max)))
+        need(np.all(x.value.astype(float).clip(np.iinfo(dtype).min, np.iinfo(dtype).max) == x.value))
     return g.node("Cast", x, to=onnx_type(dtype))
 
 

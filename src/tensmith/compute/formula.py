@@ -80,24 +80,25 @@ class Formula:
 
     def vector_cost(self, root: Expr, axis: Symbol | None, lanes: int, transposed: Collection[Expr] = ()) -> float:
         """The work under `root` with lanes along `axis`. What does not change along it may use a reduction's axis."""
-        total = 0.0
+        total, rivals = 0.0, self.uses[root].union(self.axes)
         for x in postorder(root, children=parts):
-            runs = self.runs(self.uses[x])
-            own = self.uses[x] - self.uses[root] - set(self.axes) - self._axes_of(root)
-            options = [axis] if axis in self.uses[x] else [None, *own]
-            total += runs * min(self._lane_cost(x, along, lanes, x in transposed) for along in options)
+            # Inside a reduction, a value is computed again wherever the reduction is.
+            around = (self.uses[r] for r in self.reductions if not self.uses[x].isdisjoint(r.axes))
+            loops = self.uses[x].union(*around)
+            if axis is not None and axis in loops:
+                cost = self._lane_cost(x, axis, lanes, x in transposed)
+            else:
+                cost = min(
+                    [operation_cost(x), *(self._lane_cost(x, own, lanes, False) for own in self.uses[x] - rivals)]
+                )
+            total += self.runs(loops) * cost
         return total
 
-    @staticmethod
-    def _axes_of(root: Expr) -> set[Symbol]:
-        return set(root.axes) if isinstance(root, Reduce) else set()
-
-    def _lane_cost(self, x: Expr, axis: Symbol | None, lanes: int, transposed: bool) -> float:
-        if axis is None or x not in self.offsets:
-            return operation_cost(x) * (self.share_of_vector(axis, lanes) if axis else 1)
-        return self.share_of_vector(axis, lanes) * (
-            4 if transposed else access_cost(self.stride(self.offsets[x], axis), lanes)
-        )
+    def _lane_cost(self, x: Expr, axis: Symbol, lanes: int, transposed: bool) -> float:
+        if x not in self.offsets:
+            return self.share_of_vector(axis, lanes) * operation_cost(x)
+        access = 4 if transposed else access_cost(self.stride(self.offsets[x], axis), lanes)
+        return self.share_of_vector(axis, lanes) * access
 
     def invariants(self, root: Expr, loops: frozenset[Symbol]) -> Iterator[Expr]:
         """The largest parts of `root` that do not change with `loops`, and so can be computed before them."""

@@ -137,7 +137,7 @@ class Scope:
         if self._varies(x):
             return self._accumulate(x, self.lanes, None)
         axes, lanes = self.formula.vectorisable(x.axes), self.native_lanes
-        along = min([None, *axes], key=lambda axis: self.formula.vector_cost(x, axis, lanes))
+        along = min([None, *axes], key=lambda axis: self.formula.vector_cost(x.body, axis, lanes))
         scalar = replace(self, along=None, lanes=1, mask=None)
         if along is None:
             return scalar._accumulate(x, 1, None)

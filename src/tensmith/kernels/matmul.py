@@ -1,15 +1,16 @@
 """Matrix products, batched or not, with a constant or a run-time right operand."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith import sym
 from tensmith.compute.regions import Cut, Region, Span, Tiling, each_index
+from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor, flatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
-from tensmith.kernels.blocking import depth_block, dot_for, register_space, shares, split_product
+from tensmith.kernels.blocking import Split, depth_block, dot_for, register_space, shares, split_product
 from tensmith.kernels.contraction import TALLEST_OPEN, best_tile
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
@@ -18,7 +19,8 @@ from tensmith.ops.broadcast import broadcast_index
 from tensmith.ops.products import Matmul
 from tensmith.sym import Shape
 
-_FEW_ROWS = 12  # they do not repay packing the right operand
+_REPAY_PACKING = 256  # rows
+_FEW_ROWS = 6  # they do not repay packing the right operand
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
             height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN)
         split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes))
         if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
-            split = type(split)(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
+            split = Split(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
+        elif not problem.constant[1] and split.rows < rows // target.cores:  # each block of rows packs it again
+            split = replace(split, rows=min(max(split.rows, _REPAY_PACKING), -(-rows // target.cores)))
         block = depth_block(target, depth, 1, vectors * lanes)
         prefetch = problem.constant[1] or rows > _FEW_ROWS
         return MatmulConfig(height, vectors, block, 2, prefetch, split.rows, split.columns, split.by_rows)
@@ -114,6 +118,10 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
 
     def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
         *batches, rows, columns = region
+        if self._sums_along_lanes(operands):
+            result = self.op.tensor(self.problem.output, source.tensor(), operands.inputs[1])
+            fill(output.epilogue(result), output.view, region, self.product.lanes)
+            return
         with each_index(batches) as batch:
             at = self._batch_index(batch, 0)
             step = source.stride(-1) or 0
@@ -130,6 +138,11 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
             )
             right = self._right(operands, self._batch_index(batch, 1), columns, scratch)
             self.product.multiply(left, right, columns, results, scratch)
+
+    def _sums_along_lanes(self, operands: Operands) -> bool:
+        """An operand that is not to be packed, and is stored transposed, is best read as the generic schedule would."""
+        view = None if self.problem.constant[1] or self.config.prefetch else View.behind(operands.inputs[1])
+        return view is not None and view.is_dense_along(-2) and not view.is_dense_along(-1)
 
     def _right(self, operands: Operands, batch: Shape, columns: Span, scratch: Scratch) -> Right:
         product, tensor = self.product, operands.inputs[1]

@@ -1,10 +1,15 @@
-"""Moves reshapes and transposes out from between a product and the element-wise nodes that can be its epilogue."""
+"""Puts views around products, or moves them, so that the fast kernels and their epilogues apply."""
+
+from dataclasses import replace
 
 from tensmith import ops, sym
 from tensmith.graph import Kind, Value, apply
 from tensmith.graph.rewrite import Site
 from tensmith.ops.products import Matmul
 from tensmith.ops.views import Reshape, Transpose, inverse
+from tensmith.ops.windows import Conv
+
+_MOST_COPIES = 8  # more outputs than this fill enough lanes as a group
 
 
 def flatten_rows(site: Site) -> Value | None:
@@ -16,6 +21,17 @@ def flatten_rows(site: Site) -> Value | None:
         return None
     flat = apply(site.op, ops.reshape(x, (sym.product(x.shape[:-1]), x.shape[-1])), ops.reshape(w, w.shape[-2:]))
     return ops.reshape(flat, site.op.infer(x.type, w.type).shape)
+
+
+def repeat_channels(site: Site) -> Value | None:
+    """A depthwise convolution with several outputs for each channel -> one with a single output, over copies."""
+    if not isinstance(op := site.op, Conv) or site.inputs[1].data is None:
+        return None
+    x, w = site.inputs
+    outputs, depth = site.inputs[1].data.shape[:2]
+    if depth != 1 or x.shape[1] != op.groups or not 1 < op.groups < outputs <= _MOST_COPIES * op.groups:
+        return None
+    return apply(replace(op, groups=outputs), ops.repeat(x, 1, outputs // op.groups), w)
 
 
 def sink_views(site: Site) -> Value | None:
@@ -59,4 +75,4 @@ def _undo(view: Value, x: Value) -> Value:
     return ops.reshape(ops.expand(x, view.shape), source.shape)
 
 
-RULES = (flatten_rows, sink_views)
+RULES = (flatten_rows, repeat_channels, sink_views)

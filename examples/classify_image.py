@@ -1,6 +1,6 @@
 """Says what a photograph shows, with a trained ResNet-50 that is compiled from PyTorch.
 
-pip install 'tensmith[torch]' transformers pillow
+pip install '.[torch]' transformers pillow
 python examples/classify_image.py photo.jpg
 """
 

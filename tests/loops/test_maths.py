@@ -62,8 +62,7 @@ def test_functions_are_accurate_over_the_whole_range(target, lanes):
     x = arguments()
     results = elementwise({name: partial(E.apply, name) for name in ORACLES}, x, lanes=lanes, target=target)
     for name, oracle in ORACLES.items():
-        checked = ~(np.isfinite(x) & (abs(x) > 4e8)) if name in ("sin", "cos") else slice(None)
-        assert_within(7 if name == "erf" else 3, results[name][checked], oracle(x[checked].astype(float)), name)
+        assert_within(7 if name == "erf" else 3, results[name], oracle(x.astype(float)), name)
     for name in ("sin", "cos", "tanh", "erf"):
         assert abs(results[name][np.isfinite(x)]).max() == 1
     for name in ("tanh", "erf"):  # GELU multiplies 1 + f(x) by an x of any size

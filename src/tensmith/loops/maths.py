@@ -43,8 +43,9 @@ _BIAS, _FRACTION_BITS = 127, 23
 # A high part has so few bits that its product with a whole number is exact.
 _LN2 = math.log(2)
 _LN2_HIGH = math.floor(_LN2 * 2**15) / 2**15
-_PI_HIGH = math.floor(math.pi * 2**23) / 2**23
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64 drops from pi
+# 196 bits, which reach past the largest float32, 28 at a time
+_INVERSE_PI = "517cc1b 727220a 94fe13a be8fa9a 6ee06db 14acc9e 21c820f"
+_PIECES_OF_INVERSE_PI = [int(bits, 16) / 2 ** (28 * k) for k, bits in enumerate(_INVERSE_PI.split(), 1)]
 _EXP_OVERFLOWS = 89.0
 _ROUND_DOWN = 9  # and raise no flag
 
@@ -160,13 +161,16 @@ def _log1p(x: Expr) -> Expr:
 
 
 def _sine(x: Expr, half_turns: float) -> Expr:
-    """sin(x + half_turns * pi). It loses accuracy beyond 4e8, where floats lie many turns apart, but stays in range."""
-    wide = cast(x, float64)
-    shifted = fma(wide, 1 / math.pi, half_turns) + _WIDE_SHIFTER
-    n = shifted - _WIDE_SHIFTER - half_turns
-    r = clip(fma(n, -_PI_LOW, fma(n, -_PI_HIGH, wide)), -1.5708, 1.5708)
+    """sin(x + half_turns * pi). Each piece of 1 / pi has an exact product with x, from which whole turns drop exactly."""
+    wide, total = cast(x, float64), E.as_expr(half_turns, float64)
+    for piece in _PIECES_OF_INVERSE_PI:
+        turns = wide * (piece / 2)
+        total = fma(turns - E.apply("round", turns), 2.0, total)
+    shifted = total + _WIDE_SHIFTER
+    r = (total - (shifted - _WIDE_SHIFTER)) * math.pi
     odd = bitcast(cast(bitcast(shifted, int64), int32) << 31, float32)
-    return with_sign(cast(r * _polynomial(r * r, _SIN), float32), odd)
+    result = with_sign(cast(r * _polynomial(r * r, _SIN), float32), odd)
+    return result if half_turns else select(equal(x, 0), x, result)
 
 
 def _atan(x: Expr) -> Expr:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx_text import model
 from small_models import classifier, classify, lookup
 
 from tensmith.cli import main
@@ -30,6 +31,7 @@ def files(tmp_path, monkeypatch):
     np.save("beyond.npy", np.array([4]))
     np.save("pickled.npy", np.array([{}]))
     Path("junk.npy").write_text("junk")
+    Path("header.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b"(", 1))
     Path("cut.npz").write_bytes(Path("x.npz").read_bytes()[:-30])
 
 
@@ -57,6 +59,17 @@ def test_run_writes_a_single_output_bare(tensmith):
     report = json.loads(tensmith("run lookup.onnx index.npy --output y.npy --json --threads 1 --target host").out)
     assert report == {"outputs": [{"name": "value", "dtype": "float32", "shape": [2]}]}
     assert np.load("y.npy").tolist() == [30, 10]
+
+
+def test_bfloat16_goes_in_and_out_as_float32(tensmith):
+    onnx.save(model("(bfloat16[2] x) => (bfloat16[2] y) { y = Add(x, x) }"), "half.onnx")
+    np.save("pair.npy", np.float32([1.5, -3]))
+    tensmith("run half.onnx pair.npy -o y.npy")
+    assert np.load("y.npy").tolist() == [3, -6]
+
+
+def test_the_version_is_printed(tensmith):
+    assert re.fullmatch(r"tensmith \d\S+\n", tensmith("--version").out)
 
 
 def test_bench_reports_the_shapes_that_it_timed(tensmith):
@@ -127,6 +140,8 @@ def test_any_output_name_can_be_written(tensmith):
     [
         ("bench nothing.onnx", "nothing.onnx"),
         ("bench junk.npy", "junk.npy"),
+        ("run net.onnx header.npy", "intact"),
+        pytest.param(f"run net.onnx x.npy -o {'n' * 300}.npz", "too long", id="long name"),
         ("bench net.onnx --target avx3", "avx2"),
         ("bench net.onnx --threads 0", "threads"),
         ("bench net.onnx --shape 1x16", "--shape input=1x3x224x224"),

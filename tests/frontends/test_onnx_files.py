@@ -252,3 +252,31 @@ def test_an_output_that_is_listed_twice_keeps_the_others_in_their_places():
 def test_a_name_with_two_definitions_is_refused(graph):
     with pytest.raises(ModelError, match="more than once"):
         ts.compile(model(graph))
+
+
+def test_a_name_that_is_not_text_is_refused():
+    content = model("(float[3] x) => (float[3] yyy) { yyy = Neg(x) }").SerializeToString()
+    with pytest.raises(ModelError, match="not text"):
+        ts.compile(content.replace(b"yyy", b"\xff\xfe\xfd"))
+
+
+def test_joining_a_value_to_itself_again_and_again_does_not_double_the_code():
+    def code_size(count):
+        nodes = " ".join(f"v{i + 1} = Concat<axis=0>(v{i}, v{i})" for i in range(count))
+        compiled = ts.compile(model(f"(float[n] v0) => (float[?] v{count}) {{ {nodes} }}"))
+        assert_array_equal(compiled(X), np.tile(X, 2**count))
+        return sum(map(len, compiled.artifact.objects))
+
+    assert code_size(9) < 8 * code_size(3)
+
+
+@pytest.mark.parametrize(
+    ("graph", "opset", "message"),
+    [
+        ("(float[1,1,2] x, float[1,1,2] w) => (y) { y = ConvTranspose<strides=[2147483648]>(x, w) }", 21, "limit"),
+        ("(uint8[4] x, int64 n) => (y) { y = Unpack<bits=0>(x, n) }", onnx.defs.onnx_opset_version(), "Unpack"),
+    ],
+)
+def test_an_absurd_attribute_is_refused(graph, opset, message):
+    with pytest.raises(ModelError, match=message):
+        ts.compile(model(graph, opset))

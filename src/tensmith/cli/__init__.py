@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
-from typer import Typer
+from typer import Exit, Option, Typer
 
+import tensmith
 from tensmith.cli import inspecting, records, running, tuning
 from tensmith.errors import TensmithError
 from tensmith.reports import printable
@@ -22,6 +24,13 @@ app.command("bench")(running.bench)
 app.command("profile")(running.profile)
 app.command("inspect")(inspecting.inspect)
 app.add_typer(records.app, name="records")
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, Option("--version", help="Print the version and exit.")] = False) -> None:
+    if version:
+        print(f"tensmith {tensmith.__version__}")
+        raise Exit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

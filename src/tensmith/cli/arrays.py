@@ -3,7 +3,6 @@
 import os
 import secrets
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -48,7 +47,11 @@ def feeds_from(files: Sequence[InputFile], inputs: Sequence[TensorSpec]) -> dict
     free = [name for name in names if name not in feeds]
     if len(bare) > len(free):
         raise InputError(f"there are more input files than inputs. The model's inputs are: {', '.join(names)}.")
-    return feeds | dict(zip(free, bare, strict=False))
+    feeds |= dict(zip(free, bare, strict=False))
+    for name in (spec.name for spec in inputs if spec.dtype == bfloat16 and spec.name in feeds):
+        if np.asarray(feeds[name]).dtype == np.float32:  # the format has no bfloat16
+            feeds[name] = feeds[name].astype(bfloat16.numpy)
+    return feeds
 
 
 def _read(path: Path) -> Array | dict[str, Array]:
@@ -58,7 +61,7 @@ def _read(path: Path) -> Array | dict[str, Array]:
             return content if isinstance(content, np.ndarray) else dict(content)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # NumPy passes on whatever zipfile, zlib and tokenize raise
         raise InputError(f"{path} is not an intact .npy or .npz file of numbers") from error
 
 
@@ -68,10 +71,13 @@ def check_destination(path: Path, outputs: int, sources: Sequence[Path]) -> None
         raise InputError(f"the output file must end in .npy or .npz, which {path} does not")
     if path.suffix == ".npy" and outputs != 1:
         raise InputError(f"a .npy file holds one array, but the model has {outputs} outputs: write a .npz file")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-        raise InputError(f"{path} is also read by this command: write the outputs to another file")
+    try:
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+            raise InputError(f"{path} is also read by this command: write the outputs to another file")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:

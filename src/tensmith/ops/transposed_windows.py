@@ -9,7 +9,7 @@ import numpy as np
 
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, flatten, guard, reduce
-from tensmith.errors import ModelError
+from tensmith.errors import ModelError, UnsupportedError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant
 from tensmith.loops import expr as e
 from tensmith.ops.arithmetic import add
@@ -19,6 +19,8 @@ from tensmith.ops.requirements import expect_rank, has_shape
 from tensmith.ops.views import full, narrow, not_negative, reshape, transpose
 from tensmith.ops.windows import Window, conv
 from tensmith.sym import Dim, Shape
+
+_MOST_PHASES = 1 << 20  # each is looked at while compiling
 
 
 def spread_size(window: Window, space: Shape) -> Shape:
@@ -55,6 +57,8 @@ def conv_transpose(x: Value, w: Value, bias: Value | None, window: Window, group
     """
     if w.rank != x.rank or w.shape[2:] != window.size or groups < 1 or x.dtype != w.dtype:
         raise ModelError(f"weights {w.type} do not fit input {x.type}, window {window}, {groups} groups")
+    if math.prod(window.strides) > _MOST_PHASES:
+        raise UnsupportedError(f"the product of the strides {window.strides} is over the limit of {_MOST_PHASES}")
     space, rank = spread_size(window, x.shape[2:]), len(window.size)
     crops = [before % stride for before, stride in zip(window.before, window.strides, strict=True)]
     counts = tuple(sym.ceil_div(crop + n, stride) for crop, n, stride in zip(crops, space, window.strides, strict=True))

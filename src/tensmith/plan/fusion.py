@@ -155,7 +155,7 @@ class _Fuser:
         grows = self.likely(user.output.type.size) > self.likely(value.type.size)
         if kind != Kind.ELEMENTWISE:
             repeats = path.repeats or (grows and not user.op.reads_once)
-            return replace(path, turns=turns, repeats=repeats, moved=True)
+            return replace(path, turns=(*turns, place), repeats=repeats, moved=True)
         if value.shape == user.output.shape:
             return path
         if not path.moved:  # it is read at the group's own index, from wherever in the group

@@ -107,37 +107,50 @@ def _shape_advice(shape: Shape, spec: TensorSpec) -> str:
     return ""
 
 
-def as_destinations(artifact: Artifact, out: Out, feeds: Mapping[str, Any]) -> list[Array | None]:
-    """The caller's array for each output that has one, checked in all but shape."""
-    specs = artifact.outputs
-    names = [spec.name for spec in specs]
-    if isinstance(out, Mapping):
-        if unknown := [name for name in out if name not in names]:
-            raise InputError(f"out= names {_quoted(unknown)}, but the model's outputs are: {_quoted(names)}.")
-        arrays = [out.get(name) for name in names]
-    else:
-        arrays = list(out) if isinstance(out, Sequence) else [out]
+def as_destinations(specs: Sequence[TensorSpec], out: Out) -> Sequence[Array | None]:
+    """The caller's array for each output that has one, checked in all but shape and overlap."""
+    arrays = out if type(out) is list else _in_order(specs, out)
     if len(arrays) != len(specs):
-        raise InputError(f"out= has {len(arrays)} entries, but the model's outputs are: {_quoted(names)}.")
-    taken = [(f"input {spec.name!r}", _as_array(spec, feeds[spec.name])) for spec in artifact.inputs]
+        raise InputError(f"out= has {len(arrays)} entries, but the model's outputs are: {_names(specs)}.")
     for spec, array in zip(specs, arrays, strict=True):
-        if array is not None:
-            _check_destination(spec, array, taken)
-            taken.append((f"out= for {spec.name!r}", array))
+        if array is None:
+            continue
+        if not isinstance(array, np.ndarray):
+            raise InputError(f"out= for {spec.name!r} must be a NumPy array, not {type(array).__name__}")
+        if array.dtype != spec.dtype.numpy:
+            raise InputError(f"out= for {spec.name!r} has type {array.dtype}, but the output is {spec.dtype.name}")
+        if not array.flags.writeable:
+            raise InputError(f"out= for {spec.name!r} is read-only")
     return arrays
 
 
-def _check_destination(spec: TensorSpec, array: object, taken: Sequence[tuple[str, Array]]) -> None:
-    what = f"out= for {spec.name!r}"
-    if not isinstance(array, np.ndarray):
-        raise InputError(f"{what} must be a NumPy array, not {type(array).__name__}")
-    if array.dtype != spec.dtype.numpy:
-        raise InputError(f"{what} has type {array.dtype}, but the output is {spec.dtype.name}")
-    if not array.flags.writeable:
-        raise InputError(f"{what} is read-only")
-    for other, memory in taken:
-        if np.shares_memory(array, memory):
-            raise InputError(f"{what} shares memory with {other}: give it an array of its own")
+def _names(specs: Sequence[TensorSpec]) -> str:
+    return _quoted(spec.name for spec in specs)
+
+
+def _in_order(specs: Sequence[TensorSpec], out: Out) -> list[Array | None]:
+    if not isinstance(out, Mapping):
+        return list(out) if isinstance(out, Sequence) else [out]
+    if unknown := out.keys() - {spec.name for spec in specs}:
+        raise InputError(f"out= names {_quoted(unknown)}, but the model's outputs are: {_names(specs)}.")
+    return [out.get(spec.name) for spec in specs]
+
+
+def check_apart(artifact: Artifact, feeds: Mapping[str, Any], destinations: Sequence[Array | None]) -> None:
+    """No output may be written over an input, or over another output."""
+    taken = []
+    for spec in artifact.inputs:
+        x = feeds[spec.name]
+        taken.append(("input", spec, x if type(x) is np.ndarray else _as_array(spec, x)))
+    for spec, array in zip(artifact.outputs, destinations, strict=True):
+        if array is None:
+            continue
+        for role, other, memory in taken:
+            if np.shares_memory(array, memory):
+                raise InputError(
+                    f"out= for {spec.name!r} shares memory with {role} {other.name!r}: give it an array of its own"
+                )
+        taken.append(("out= for", spec, array))
 
 
 def check_destination_shape(spec: TensorSpec, array: Array, shape: Shape) -> None:

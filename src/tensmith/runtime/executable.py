@@ -67,7 +67,7 @@ class Executable:
         self.threads = check_threads(threads)
         if missing := artifact.target.missing_here():
             raise TargetError(
-                f"this machine cannot run code for {artifact.target.cpu}: it lacks {', '.join(missing)}. "
+                f"this machine cannot run code for {artifact.target.name}: it lacks {', '.join(missing)}. "
                 "Compile for the target 'host' to run the model here."
             )
         self.artifact = replace(artifact, weights=page_aligned(artifact.weights))
@@ -143,12 +143,13 @@ class Executable:
         return results
 
     def _run_into(self, feeds: Feeds, out: Out) -> list[Array]:
-        checks.check_names(self.artifact.inputs, feeds)
-        destinations = checks.as_destinations(self.artifact, out, feeds)
-        results = self._finish(*self._prepare(feeds, destinations))
-        for number, (spec, destination) in enumerate(zip(self.artifact.outputs, destinations, strict=True)):
+        destinations = checks.as_destinations(self.artifact.outputs, out)
+        call = self._prepare(feeds, destinations)
+        checks.check_apart(self.artifact, feeds, destinations)
+        results = self._finish(*call)
+        for number, destination in enumerate(destinations):
             if destination is not None and destination is not results[number]:
-                checks.check_destination_shape(spec, destination, results[number].shape)
+                checks.check_destination_shape(self.artifact.outputs[number], destination, results[number].shape)
                 destination[...] = results[number]
                 results[number] = destination
         return results

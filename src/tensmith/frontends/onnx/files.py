@@ -77,4 +77,7 @@ def _checked(model: ModelProto, name: str) -> ModelProto:
     if not model.graph.output or not model.opset_import:
         lacks = "opset" if model.graph.output else "outputs"
         raise ModelError(f"{name} has no {lacks}, so it is empty, truncated or not an ONNX model")
+    for info in (*model.graph.input, *model.graph.output):
+        if not isinstance(info.name, str):  # protobuf gives bytes for what is not UTF-8
+            raise ModelError(f"{name} is damaged, since the name {info.name!r} is not text: export it again")
     return model

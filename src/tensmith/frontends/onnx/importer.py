@@ -18,6 +18,7 @@ from onnx import (
     TensorProto,
     helper,
 )
+from onnx.shape_inference import InferenceError
 
 from tensmith import ops
 from tensmith.dtypes import Array
@@ -120,7 +121,7 @@ class _Importer:
             except ModelError as error:
                 error.args = (f"{node.op_type} node {label(node)!r}: {error}",)
                 raise
-            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            except (ArithmeticError, LookupError, TypeError, ValueError, InferenceError) as error:
                 # A wrong rank or a list of the wrong length shows up as one of these, wherever it is first unpacked.
                 types = ", ".join(str(value.type) for value in map(scope.find, node.input) if value)
                 raise ModelError(

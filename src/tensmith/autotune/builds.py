@@ -48,7 +48,7 @@ class Build:
         owned = {anchor: (clock, 1 / len(anchors)) for clock, (_, anchors) in steps for anchor in anchors}
         shares = np.zeros((len(self.artifact.kernels), len(parts)))
         for column, part in enumerate(parts):
-            for clock, share in (owned[anchor] for anchors in part for anchor in anchors):
+            for clock, share in (owned[anchor] for anchors in part for anchor in anchors if anchor in owned):
                 shares[clock, column] += share
         shared: Array = np.einsum("...k,kp", times, shares)  # `@` would leave BLAS's threads spinning
         return shared

@@ -117,7 +117,7 @@ def _sites(graph: Graph, target: Target) -> Iterator[Site]:
     for site in sites:
         if site.query.workload.op == chain.NAME:
             yield site
-        elif (anchor := _anchor(site)).op.kind != Kind.OPAQUE:
+        elif (anchor := _anchor(site)).op.kind != Kind.OPAQUE and anchor in steps:  # a summary has no kernel
             yield site.within(steps[anchor]) if steps[anchor].chain else site
 
 

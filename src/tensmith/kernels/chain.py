@@ -50,6 +50,10 @@ def chained(members: Sequence[tuple[Kernel[Any, Any], Operands]], choice: Choice
     return stage.launch()
 
 
+def task_tiling(kernels: Kernels, choice: Choice) -> Tiling:
+    return _tilings(kernels, config_of(choice, kernels))[-1]
+
+
 def _tilings(kernels: Kernels, config: ChainConfig) -> list[Tiling]:
     """The last kernel's tiles are the tasks. An earlier one computes what is asked of it, a few channels at a time."""
     result, granule = list[Tiling](), 1

@@ -68,8 +68,13 @@ class Stage:
         everything, flushes = whole(problem.output.shape), problem.output.dtype == float32 and len(problem.inputs) > 1
 
         def body(task: Dim, scratch: Scratch) -> None:
+            tile = self.tiling.tile(everything, task)
             with flushing_subnormals(self.kernel.target) if flushes else nullcontext():
-                self._compute(self.tiling.tile(everything, task), self.operands.outputs[0], scratch)
+                self._compute(tile, self.operands.outputs[0], scratch)
+            if self.operands.summary:
+                tensor, view = self.operands.summary
+                part = tuple(Span.whole(1) if n == 1 else span for n, span in zip(tensor.shape, tile, strict=True))
+                fill(tensor, view, part, self.kernel.target.lanes(float32))
 
         return Launch(self.tiling.count(everything), body)
 

@@ -161,7 +161,7 @@ def _log1p(x: Expr) -> Expr:
 
 
 def _sine(x: Expr, half_turns: float) -> Expr:
-    """sin(x + half_turns * pi). Each piece of 1 / pi has an exact product with x, from which whole turns drop exactly."""
+    """sin(x + half_turns * pi). x times a piece of 1 / pi is exact, and so is dropping its whole turns."""
     wide, total = cast(x, float64), E.as_expr(half_turns, float64)
     for piece in _PIECES_OF_INVERSE_PI:
         turns = wide * (piece / 2)

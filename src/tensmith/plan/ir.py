@@ -36,6 +36,16 @@ class Step:
 
     groups: tuple[Group, ...]
     chain: Choice | None = None
+    summary: Group | None = None  # a reduction of the result, which each task makes of its own tile
+
+    @property
+    def nodes(self) -> list[int]:
+        return [i for group in (*self.groups, self.summary) if group for i in group.nodes]
+
+    @property
+    def stored(self) -> list[Group]:
+        """The groups whose results are kept."""
+        return [self.groups[-1], *([self.summary] if self.summary else [])]
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,12 @@ class Plan:
 
 
 def _steps(data: list[dict[str, Any]]) -> tuple[Step, ...]:
-    return tuple(Step(tuple(map(_group, step["groups"])), step["chain"] and Choice(**step["chain"])) for step in data)
+    return tuple(map(_step, data))
+
+
+def _step(data: dict[str, Any]) -> Step:
+    chain, summary = data["chain"] and Choice(**data["chain"]), data["summary"] and _group(data["summary"])
+    return Step(tuple(map(_group, data["groups"])), chain, summary)
 
 
 def _group(data: dict[str, Any]) -> Group:

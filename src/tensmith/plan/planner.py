@@ -17,6 +17,7 @@ from tensmith.plan.fusion import Draft, fuse, leave_unfused
 from tensmith.plan.ir import Group, Plan, Step, fingerprint
 from tensmith.plan.layouts import choose_layout
 from tensmith.plan.sites import Site, spaces_of
+from tensmith.plan.summaries import attach_summaries
 from tensmith.runtime.samples import typical_sizes
 from tensmith.sym import Symbol
 from tensmith.target import Target
@@ -59,7 +60,9 @@ class _Planner:
         layouts: dict[Value, Layout] = {}
         members = [self._member(graph, draft, path, layouts) for draft in drafts]
         runs = find_runs(graph, members) if self.fusion else [Run([member]) for member in members]
-        return tuple(step for run in runs for step in self._chain(graph, run, layouts))
+        steps = tuple(step for run in runs for step in self._chain(graph, run, layouts))
+        by_anchor = {member.group.anchor: member.kernel for member in members if member.kernel}
+        return attach_summaries(graph, steps, by_anchor) if self.fusion else steps
 
     def _chain(self, graph: Graph, run: Run, layouts: Mapping[Value, Layout]) -> tuple[Step, ...]:
         if len(run.members) == 1:

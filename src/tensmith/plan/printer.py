@@ -15,11 +15,13 @@ def _lines(graph: Graph, steps: Sequence[Step], indent: str) -> Iterator[str]:
         if step.chain:
             yield f"{indent}{step.chain} ({step.chain.source})"
         inner = indent + "  " * bool(step.chain)
-        for group in step.groups:
+        for group in (*step.groups, *step.stored[1:]):
             results = ", ".join(str(value.type) for value in graph.nodes[group.nodes[-1]].outputs)
             nodes = " ".join(f"{graph.nodes[i].op.name}%{i}" for i in group.nodes)
             yield f"{inner}{nodes} -> {results}" + (f" {group.layout}" if group.layout else "")
-            if group.choice:
+            if group is step.summary:
+                yield f"{inner}    in the tasks above"
+            elif group.choice:
                 yield f"{inner}    {group.choice} ({group.choice.source})"
             for subgraph, subplan in zip(graph.nodes[group.anchor].subgraphs, group.subplans, strict=True):
                 yield f"{inner}  subgraph:"

@@ -84,13 +84,14 @@ class _Lowering:
 
     def _step(self, graph: Graph, step: Step, destinations: dict[Value, Place]) -> None:
         group = step.groups[-1]
-        anchor, outputs = graph.nodes[group.anchor], graph.nodes[group.nodes[-1]].outputs
-        for node in (graph.nodes[i] for member in step.groups for i in member.nodes):
-            self._require(node)
-        for value in outputs:
-            if group.layout:
-                self.layouts[value] = group.layout
-            direct = not group.layout or group.layout.is_row_major(value.shape)
+        anchor, outputs = graph.nodes[group.anchor], []
+        for i in step.nodes:
+            self._require(graph.nodes[i])
+        for layout, value in ((kept.layout, x) for kept in step.stored for x in graph.nodes[kept.nodes[-1]].outputs):
+            outputs.append(value)
+            if layout:
+                self.layouts[value] = layout
+            direct = not layout or layout.is_row_major(value.shape)
             self.places[value] = destinations[value] if direct and value in destinations else self._buffer(value)
         match anchor.op:
             case ReadSizes():
@@ -154,7 +155,8 @@ class _Lowering:
         if not self.free_reshapes.isdisjoint(outputs):
             return
         if anchor.op.kind != Kind.OPAQUE and 0 in outputs[0].shape:
-            self._allocate(self.places[outputs[0]], 0)
+            for value in outputs:
+                self._allocate(self.places[value], 0)
             return
         traced, values = self.tracer.step(graph, step, self.layouts)
         names = dict.fromkeys(self.clocks[-1].nodes)
@@ -266,12 +268,11 @@ def _size_limits(types: Iterable[TensorType]) -> Iterator[Requirement]:
 
 
 def _describe(graph: Graph, step: Step, known: frozenset[Symbol]) -> KernelInfo:
-    nodes = [graph.nodes[i] for group in step.groups for i in group.nodes]
+    nodes = [graph.nodes[i] for i in step.nodes]
     anchors = [graph.nodes[group.anchor] for group in step.groups]
     choices = [choice for choice in (step.chain, *(group.choice for group in step.groups)) if choice]
-    name = (
-        f"{' '.join(dict.fromkeys(node.op.name for node in nodes))} {', '.join(str(x.type) for x in nodes[-1].outputs)}"
-    )
+    results = ", ".join(str(x.type) for x in graph.nodes[step.groups[-1].nodes[-1]].outputs)
+    name = f"{' '.join(dict.fromkeys(node.op.name for node in nodes))} {results}"
     flops: Dim = sum(node.op.flops(*(x.type for x in node.inputs)) for node in anchors)
     names = tuple(dict.fromkeys(node.name for node in nodes if node.name))
     sources = ", ".join(dict.fromkeys(choice.source for choice in choices))

@@ -72,7 +72,7 @@ class Tracer:
     def step(self, graph: Graph, step: Step, layouts: Mapping[Value, Layout]) -> tuple[Traced, list[Value]]:
         """The tasks, and the values that their arguments number."""
         groups = [[graph.nodes[i] for i in group.nodes] for group in step.groups]
-        nodes = [node for group in groups for node in group]
+        nodes = [graph.nodes[i] for i in step.nodes]
         values = list(dict.fromkeys(value for node in nodes for value in node.inputs + node.outputs))
         number = {value: i for i, value in enumerate(values)}
         key = (
@@ -114,7 +114,11 @@ class Tracer:
             kernel = kernels.instantiate(problem_of(anchor, self._target), group.choice)
             stages.append((kernel, frame.operands(kernel, anchor, nodes, stores=group is step.groups[-1])))
         kernel, operands = stages[-1]
-        sizes = _in_order(frozenset[Symbol]().union(*(node.symbols for nodes in groups for node in nodes)))
+        if step.summary:
+            reduced = [graph.nodes[i] for i in step.summary.nodes]
+            summary = Inliner(reduced, frame.read)[reduced[-1].output], frame.view(reduced[-1].output)
+            stages[-1] = kernel, operands = kernel, replace(operands, summary=summary)
+        sizes = _in_order(frozenset[Symbol]().union(*(graph.nodes[i].symbols for i in step.nodes)))
         before = tuple(size for size in sizes if size not in kernel.op.binds)
         outputs = [Stored(frame.values.index(value)) for value in groups[-1][-1].outputs]
         measuring = tuple(frame.task(launch, before, outputs) for launch in kernel.measure(operands))

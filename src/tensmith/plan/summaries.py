@@ -1,0 +1,50 @@
+"""Lets the tasks that make a tensor also reduce it, while each tile is still in their cache.
+
+That is the squeeze of squeeze-and-excite, or the mean that a normalisation starts with.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensmith import sym
+from tensmith.compute.regions import Span
+from tensmith.graph import Graph, Kind, Node, Value
+from tensmith.kernels import chain
+from tensmith.kernels.base import Kernel
+from tensmith.kernels.staging import RegionKernel
+from tensmith.ops.reductions import Reduce
+from tensmith.plan.ir import Step
+
+
+def attach_summaries(graph: Graph, steps: Sequence[Step], kernels: Mapping[int, Kernel[Any, Any]]) -> tuple[Step, ...]:
+    """`kernels` are by anchor."""
+    result, makers = list[Step](), dict[Value, int]()
+    for step in steps:
+        nodes = [graph.nodes[i] for group in step.groups for i in group.nodes]
+        reduction = _lone_reduction(graph, nodes)
+        position = makers.get(nodes[0].inputs[0]) if reduction else None
+        if reduction and position is not None and _tiles_span(result[position], reduction, kernels):
+            result[position] = replace(result[position], summary=replace(step.groups[0], choice=None))
+        else:
+            makers |= dict.fromkeys(nodes[-1].outputs, len(result))
+            result.append(step)
+    return tuple(result)
+
+
+def _lone_reduction(graph: Graph, nodes: Sequence[Node]) -> Reduce | None:
+    """Its operator, if the nodes are one reduction and arithmetic on its result with constants."""
+    first, *rest = nodes
+    if not isinstance(first.op, Reduce) or nodes[-1].output in graph.outputs:
+        return None
+    plain = all(node.op.kind == Kind.ELEMENTWISE and node.output.shape == first.output.shape for node in rest)
+    return first.op if plain and all(x.data is not None or x.node in nodes for n in rest for x in n.inputs) else None
+
+
+def _tiles_span(step: Step, reduction: Reduce, kernels: Mapping[int, Kernel[Any, Any]]) -> bool:
+    """Whether each task has all that some results need. An empty axis would leave no task to make them."""
+    members = [kernels[group.anchor] for group in step.groups if group.anchor in kernels]
+    if step.summary or not members or not isinstance(last := members[-1], RegionKernel):
+        return False
+    tiling, shape = chain.task_tiling(members, step.chain) if step.chain else last.tiling(), last.problem.output.shape
+    return all(sym.at_most(1, shape[a]) and tiling.cuts[a].count(Span.whole(shape[a])) == 1 for a in reduction.axes)

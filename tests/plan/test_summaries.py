@@ -1,0 +1,43 @@
+"""A reduction that runs in the tasks of the kernel before it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graphs import conv, traced, weight
+from guarded import run_guarded
+from native import HOST
+from onnx_text import floats
+from random_plans import random_plan
+from reference import run_reference
+
+from tensmith import compiler, ops
+from tensmith.plan import Plan, make_plan
+
+
+def squeeze_and_excite(x):
+    features = ops.silu(conv(ops.silu(conv(x, 40, 1)), 40, groups=40))
+    return conv(ops.mul(features, ops.sigmoid(conv(ops.mean(features, [2, 3]), 40, 1))), 8, 1)
+
+
+def row_maximum(x):
+    y = ops.matmul(ops.reshape(x, (-1, 9)), weight(9, 20))
+    return ops.matmul(ops.reduce("max", y, [1]), weight(1, 5))
+
+
+def test_the_squeeze_runs_with_the_depthwise_kernel_and_survives_saving():
+    graph = traced(squeeze_and_excite, x=(1, 8, 3, 3))
+    plan = make_plan(graph, replace(HOST, cores=1))
+    assert [graph.nodes[i].op.name for i in plan.steps[0].summary.nodes] == ["reduce"]
+    assert Plan.from_json(plan.to_json()) == plan
+
+
+@pytest.mark.parametrize("model", [squeeze_and_excite, row_maximum])
+def test_any_tiling_gives_the_same_result(model):
+    graph, feeds, summarised = traced(model, x=("n", 8, 7, 9)), {"x": floats(3, 8, 7, 9)}, 0
+    (expected,) = run_reference(graph, feeds)
+    for plan in (make_plan(graph, HOST), *(random_plan(np.random.default_rng(seed), graph, HOST) for seed in range(4))):
+        summarised += any(step.summary for step in plan.steps)
+        (result,) = run_guarded(compiler.build(graph, plan), feeds)
+        np.testing.assert_allclose(result, expected, atol=1e-4 * abs(expected).max())
+    assert summarised

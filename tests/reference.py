@@ -1,6 +1,5 @@
 """Runs a graph node by node with the NumPy evaluator: what the graph means, with no kernel involved."""
 
-
 import numpy as np
 
 from tensmith.compute.evaluate import evaluate, from_array

@@ -15,7 +15,7 @@ from tensmith.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensmith import autotune, onnx_backend, ops
+    from tensmith import autotune, ops
     from tensmith.api import compile, tune
     from tensmith.frontends import zoo
     from tensmith.graph import Graph, GraphBuilder, constant
@@ -39,7 +39,7 @@ __all__ = [
     "ConfigError", "ExecutionMode", "ExecutionOrder", "Graph", "GraphBuilder", "GraphOptimizationLevel", "IOBinding",
     "InferenceSession", "InputError", "Model", "ModelError", "NodeArg", "OrtValue", "RecordError", "RunError",
     "RunOptions", "SessionOptions", "StatefulModel", "Target", "TargetError", "TensmithError", "UnsupportedError",
-    "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target", "onnx_backend", "ops",
+    "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target", "ops",
     "set_default_logger_severity", "tune", "zoo",
 ]  # fmt: skip
 

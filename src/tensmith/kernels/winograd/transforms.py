@@ -57,11 +57,11 @@ def transforms(outputs: int, taps: int) -> Transforms:
     points = [Fraction(0)] * (size % 2 == 0) + [Fraction(sign * p) for p in _PAIRS[size] for sign in (1, -1)]
     others = [[q for q in points if q != p] for p in points]
     inputs = [(*_polynomial(roots), Fraction(0)) for roots in others]
-    scales = [1 / math.prod(p - q for q in roots) for p, roots in zip(points, others, strict=True)]
+    scales = [Fraction(1, math.prod(p - q for q in roots)) for p, roots in zip(points, others, strict=True)]
     return Transforms(
         (*inputs, _polynomial(points)),
         _powers(points, taps),
-        (*map(Fraction, scales), Fraction(1)),
+        (*scales, Fraction(1)),
         tuple(zip(*_powers(points, outputs), strict=True)),
     )
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from tensmith.compute.tensor import Tensor, axes_over, lookup
 from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array, bool_, int64
 from tensmith.graph import Graph, Node, Op, TensorType, Value
+from tensmith.graph.shapes import with_sizes
 from tensmith.kernels import default_choice
 from tensmith.kernels.base import likely_size
 from tensmith.loops.expr import Expr
@@ -121,17 +121,6 @@ class Cut:
         if count == 0:
             return np.empty(0)
         return evaluate_at(result, list(feeds["points"][:, :count])) if result.shape else evaluate(result).reshape(1)
-
-
-def with_sizes(x: Any, sizes: Mapping[Any, int]) -> Any:
-    """An operator or a type, with a value in the place of each symbol."""
-    if isinstance(x, sym.Sym):
-        return sym.substitute(x, sizes)
-    if isinstance(x, tuple):
-        return tuple(with_sizes(item, sizes) for item in x)
-    if is_dataclass(x) and not isinstance(x, type):
-        return replace(x, **{field.name: with_sizes(getattr(x, field.name), sizes) for field in fields(x)})
-    return x
 
 
 def _with_bounds(*groups: frozenset[Symbol]) -> list[Symbol]:

@@ -82,6 +82,8 @@ def _bytes(lines: Iterable[str]) -> bytes:
 
 def open_log(path: File) -> list[Record]:
     """What the log holds so far. It is made if need be, and a file that is no log is refused before it is harmed."""
+    if not isinstance(path, str | os.PathLike):
+        raise RecordError(f"a log is a file's path, not {path!r}")
     with _locked(Path(path)):
         return load_from_file(path)
 

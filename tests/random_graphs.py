@@ -311,7 +311,8 @@ def window(g, x):
     groups = g.pick([1, 1, *(n for n in (2, channels) if channels % n == 0)])
     filters = groups * (g.pick(SIZES) if groups < 3 else g.pick([1, 1, 2]))
     weights = g.weight(g.numbers([filters, channels // groups, *size]))
-    return g.node("Conv", x, weights, *[g.weight(g.numbers([filters]))][: g.between(0, 1)], group=groups, **attributes)
+    bias = [g.weight(g.numbers([filters]))][: g.between(0, 1)]
+    return g.node("Conv", x, weights, *bias, group=groups, rounds=True, **attributes)  # Winograd's does round
 
 
 @recipe(1, FLOATS)

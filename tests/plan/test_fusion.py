@@ -63,3 +63,13 @@ def test_two_convolutions_are_chained_by_regions():
     feeds = {"x": floats(1, 3, 21, 18)}
     (result,) = run_guarded(compiler.build(graph, plan), feeds)
     np.testing.assert_allclose(result, run_reference(graph, feeds)[0], atol=1e-3)
+
+
+def test_a_wide_concatenation_is_cut_into_small_kernels():
+    def model(x):
+        return ops.concat([ops.narrow(x, 1, i, 1) for i in reversed(range(200))], 1)
+
+    graph, feeds = traced(model, x=(3, 200)), {"x": floats(3, 200)}
+    plan = make_plan(graph, HOST)
+    assert max(sum(len(graph.nodes[i].inputs) for i in group.nodes) for group in plan.groups()) < 100
+    np.testing.assert_array_equal(run_guarded(compiler.build(graph, plan), feeds)[0], feeds["x"][:, ::-1])

@@ -2,9 +2,9 @@
 
 from tensmith.graph import Graph
 from tensmith.graph.rewrite import rewrite
-from tensmith.passes import algebra, attention, borders, reductions, siblings, views
+from tensmith.passes import algebra, attention, borders, joins, reductions, siblings, views
 
-_RULES = (*algebra.RULES, *attention.RULES, *views.RULES, *reductions.RULES, *borders.RULES)
+_RULES = (*algebra.RULES, *attention.RULES, *views.RULES, *reductions.RULES, *borders.RULES, *joins.RULES)
 _MOST_ROUNDS = 6
 
 

@@ -19,6 +19,7 @@ from tensmith.ops.views import Expand, Reshape
 from tensmith.sym import Dim, Shape
 
 _MOST_NODES = 40  # bounds the depth of an expression, and the registers that it needs
+_MOST_OPERANDS = 2 * _MOST_NODES
 _MOST_READINGS = 4  # different indices at which one node may be inlined
 _CHEAP = 6  # instructions that are worth repeating to save a pass over memory
 _LONGEST_ROW = 1 << 14  # a longer one is not left to a single task, unless there are many
@@ -165,6 +166,8 @@ class _Fuser:
     def _fits(self, node: Node, draft: Draft, paths: set[_Path], groups: int) -> bool:
         rooms = {path.room for path in paths}
         if _Room.NOTHING in rooms or len(draft.nodes) >= _MOST_NODES or len(paths) > _MOST_READINGS:
+            return False
+        if sum(len(member.inputs) for member in (node, *draft.nodes)) > _MOST_OPERANDS:
             return False
         if node.op.kind == Kind.VIEW:
             # Repeating elements divides indices, and so gathers. A table that is read many times is made once.

@@ -110,7 +110,8 @@ class Cut:
 
     def reference(self, feeds: Feeds) -> Array:
         """The first outputs by the operators' plain definitions: as many as NumPy can afford."""
-        sizes = dict(zip(self.graph.inputs[0].shape[1:], feeds["sizes"].shape[1:], strict=True))
+        given = zip(self.graph.inputs[0].shape[1:], feeds["sizes"].shape[1:], strict=True)
+        sizes = {symbol: size for symbol, size in given if isinstance(symbol, Symbol)}
         tensors = {x: from_array(feeds[x.name]) for x in self._inputs}
         for node in self._nodes[:-1]:
             inputs = (tensors[x] if x.data is None else from_array(x.data) for x in node.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensmith.codegen.emit_values import Values, always
 from tensmith.codegen.llvm_text import suffix_of, type_of, vector_of
-from tensmith.dtypes import DType, bool_, int32, int64, uint8
+from tensmith.dtypes import DType, bool_, float32, int32, int64, uint8
 from tensmith.loops import expr as E
 from tensmith.loops import ir
 from tensmith.loops.expr import Expr
@@ -59,6 +59,7 @@ class Memory:
             self.out.do(self.out.call(name, "void", value, pointers, self._mask(mask, lanes)))
         elif self._by_lanes(mask, lanes):
             name = f"@llvm.masked.store.{suffix}.p0"
+            value = value if dtype == float32 or dtype.size == 8 else self._opaque(*value)
             self.out.do(self.out.call(name, "void", value, (f"ptr {align}", address), self._mask(mask, lanes)))
         elif mask is None:
             self.out.do(plain)
@@ -69,6 +70,16 @@ class Memory:
             self.out.do(plain)
             self.out.do(f"br label %{after}")
             self.out.label(after)
+
+    def _opaque(self, kind: str, value: str) -> tuple[str, str]:
+        """The value by way of the stack, so that LLVM cannot see that it was narrowed.
+
+        LLVM turns a masked store of one lane into a scalar one, but then forgets the narrowing and writes too much.
+        """
+        slot = self.out.fresh("%opaque")
+        self.allocations.append(f"  {slot} = alloca {kind}")
+        self.out.do(f"store volatile {kind} {value}, ptr {slot}")
+        return kind, self.out.compute(f"load volatile {kind}, ptr {slot}")
 
     def prefetch(self, statement: ir.Prefetch) -> None:
         read, locality, data = ("i32", "0"), ("i32", str(4 - statement.level)), ("i32", "1")

@@ -56,9 +56,6 @@ class Scope:
         first, stride = self._address(base, offset)
         if isinstance(stride, Expr):
             first.store(e.splat(value, self.lanes), self.mask, stride)
-        elif self.mask is not None and _is_first_lane(self.mask):
-            # LLVM makes this scalar itself, but then forgets to narrow a value that was cast, and writes too much.
-            first.store(value if value.lanes == 1 else e.shuffle(value, value, [0]))
         else:
             store_strided(first, stride or 1, e.splat(value, self.lanes), self.mask)
 
@@ -182,10 +179,6 @@ def widest_run(formula: Formula, axis: Symbol, lanes: int) -> int:
     extent = formula.extent(axis)
     options = (4 * lanes, 2 * lanes) if isinstance(axis.last, int) else (2 * lanes,)
     return next((width for width in options if -extent % width <= extent // 8), lanes)
-
-
-def _is_first_lane(mask: Expr) -> bool:
-    return isinstance(mask, e.Const) and mask.value == (True, *[False] * (mask.lanes - 1))
 
 
 def _lane(lanes: int) -> Symbol:

@@ -217,8 +217,9 @@ def test_autotvm_logs_are_listed_and_picked_from_but_never_applied(path):
     assert [str(task.workload) for task in autotune.extract_from_autotvm(path)] == [
         "conv(float32[1x8x9x9], const float32[4x8x3x3], window=3x3 strides 2,2 pads 1,1,1,1, groups=1, total=float32)",
         "matmul(float32[2x8], const float32[8x6], total=float32)",
-        "conv(float32[1x8x9x9], const float32[16x1x3x3], "
-        "window=3x3 dilations 2,2 pads 0,1,2,3, groups=8, total=float32)",
+        # A depthwise multiplier is simplified to repeated channels, here as in a model.
+        "conv(float32[1x16x9x9], const float32[16x1x3x3], "
+        "window=3x3 dilations 2,2 pads 0,1,2,3, groups=16, total=float32)",
         "matmul(float32[3x4x8], float32[3x8x5], total=float32)",
     ]
     with pytest.raises(RecordError, match="AutoTVM's kernels"):

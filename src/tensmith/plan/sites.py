@@ -34,7 +34,7 @@ class Site:
 
         def steps(choice: Choice) -> tuple[Step, ...]:
             (own,) = self.steps(choice)[0].groups
-            return (replace(chained, groups=tuple(own if x.anchor == own.anchor else x for x in chained.groups)),)
+            return (Step(tuple(own if x.anchor == own.anchor else x for x in chained.groups), chained.chain),)
 
         def spaces() -> list[tuple[Choice, Space]]:
             return [

@@ -62,9 +62,10 @@ def export(module, feeds: Feeds, path: Path, open_axes: dict[int, str], dynamo: 
             return out if isinstance(out, torch.Tensor) else out[0]
 
     arguments = tuple(torch.from_numpy(array) for array in feeds.values())
-    settings = (
-        {"external_data": False} if dynamo else {"dynamic_axes": dict.fromkeys(feeds, open_axes), "opset_version": 17}
-    )
+    if dynamo:
+        settings = {"external_data": False, "dynamic_shapes": {"args": (open_axes,) * len(feeds)}}
+    else:
+        settings = {"dynamic_axes": dict.fromkeys(feeds, open_axes), "opset_version": 17}
     names = {"input_names": list(feeds), "output_names": ["y"]}
     torch.onnx.export(FirstOutput().eval(), arguments, path, dynamo=dynamo, verbose=False, **names, **settings)
 

@@ -195,6 +195,17 @@ def test_saving_over_a_file_keeps_who_may_read_it(model, file):
     assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (1234, 5678, 0o640)
 
 
+def test_saving_replaces_no_other_kind_of_file(model, file):
+    onnx.save(classifier(), source := file.with_suffix(".onnx"))
+    with pytest.raises(ts.InputError, match="is not a saved model, so it is kept"):
+        model.save(source)
+    assert onnx.load(source) == classifier() and set(file.parent.iterdir()) == {file, source}
+    for path, contents in [(file.with_suffix(".bin"), file.read_bytes()), (file.with_suffix(""), b""), (file, b"?")]:
+        path.write_bytes(contents)
+        model.save(path)
+        assert_classifies(ts.load(path))
+
+
 def test_a_failed_save_changes_nothing(model, file, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")

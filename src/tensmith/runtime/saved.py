@@ -10,7 +10,7 @@ from typing import BinaryIO
 import xxhash
 
 from tensmith.dtypes import Array
-from tensmith.errors import ModelError, TensmithError
+from tensmith.errors import InputError, ModelError, TensmithError
 from tensmith.runtime import index
 from tensmith.runtime.abi import HUGE_PAGE
 from tensmith.runtime.artifact import Artifact
@@ -28,12 +28,21 @@ _PAGE = 4096
 
 def write(file: File, artifacts: Sequence[Artifact]) -> None:
     with replacing(file) as stream:
+        _check_replaceable(file)
         body = _Body(stream)
         entries = [index.to_json(artifact, body.place) for artifact in artifacts]
         body.append(json.dumps({"builds": entries}).encode() + _TRAILER.pack(stream.tell()))
         header = _HEADER.pack(_MAGIC, FORMAT, stream.tell(), body.checksum.digest())
         stream.seek(0)
         stream.write(header)
+
+
+def _check_replaceable(file: File) -> None:
+    """`save("model.onnx")` would destroy the only form of the model that can be compiled again."""
+    if (path := as_path(file)).suffix != ".tsm" and path.exists():
+        with path.open("rb") as old:
+            if not _MAGIC.startswith(old.read(len(_MAGIC))):
+                raise InputError(f"{file} exists and is not a saved model, so it is kept: save to a .tsm file")
 
 
 class _Body:

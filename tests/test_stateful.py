@@ -80,6 +80,7 @@ def test_a_failed_call_changes_nothing(decoder):
 @pytest.mark.parametrize(
     ("ties", "problem"),
     [
+        (["present_*", "past_*"], "must be a dict"),
         ({"future_*": "past_*"}, "no output is named"),
         ({"present_*": "old_*"}, "no input 'old_k'"),
         ({"sum": "pick"}, "cannot be the next call's"),

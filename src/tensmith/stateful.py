@@ -114,6 +114,8 @@ def _with_room(buffer: Array, growth: Growth, length: int, room: int) -> Array:
 
 
 def _spelled_out(patterns: Mapping[str, str], graph: Graph) -> dict[str, str]:
+    if not isinstance(patterns, Mapping):
+        raise InputError(f"ties must be a dict from an output's name to an input's, not {patterns!r}")
     inputs, outputs = ({spec.name: spec for spec in specs} for specs in (graph.input_specs, graph.output_specs))
     ties: dict[str, str] = {}
     for pattern, target in patterns.items():

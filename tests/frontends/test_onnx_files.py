@@ -118,6 +118,9 @@ def test_a_broken_model_file_is_explained(tmp_path):
     path.write_bytes(LFS_POINTER)
     with pytest.raises(ModelError, match="git lfs pull"):
         import_onnx(path)
+    for start, advice in [(b"PK\x03\x04", "PyTorch's checkpoints"), (b"\x89TSM", "ts.load")]:
+        with pytest.raises(ModelError, match=advice):
+            import_onnx(start + bytes(60))
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
         with pytest.raises(ModelError, match="truncated"):

@@ -39,6 +39,9 @@ def check_names(specs: Sequence[TensorSpec], feeds: object) -> None:
 def as_input(spec: TensorSpec, value: Any) -> Array:
     """`value` as a dense, aligned array of the input's type. It is copied only if it has to be."""
     array = _as_array(spec, value)
+    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+        advice = " To give a dict of inputs, call run(inputs)." if isinstance(value, Mapping) else ""
+        raise InputError(f"input {spec.name!r} must be an array of numbers, not {type(value).__name__}.{advice}")
     if array.dtype.newbyteorder("=") != spec.dtype.numpy:
         raise InputError(
             f"input {spec.name!r} has type {array.dtype.name}, but the model takes {spec.dtype.name}. "

@@ -13,6 +13,10 @@ from onnx import ModelProto
 from tensmith.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {  # by their first bytes
+    b"PK\x03\x04": "a zip archive, as PyTorch's checkpoints are: compile the module itself, or export it to ONNX",
+    b"\x89TSM": "a saved Tensmith model: open it with ts.load",
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ def map_file(path: Path) -> memoryview:
 
 
 def _parse(data: memoryview, name: str) -> ModelProto:
+    if other := _OTHER_FORMATS.get(bytes(data[:4])):
+        raise ModelError(f"{name} is not an ONNX model but {other}")
     try:
         return _checked(ModelProto.FromString(data), name)
     except DecodeError:

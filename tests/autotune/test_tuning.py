@@ -76,6 +76,23 @@ def test_a_trial_whose_gain_is_not_real_in_the_model_is_overruled(path):
     assert text.count("<svg") == 3 and str(task.workload) in text and not re.search(r'(src|href)="[^#]', text)
 
 
+def test_a_report_that_cannot_be_written_is_refused_before_tuning(path):
+    (page := path.with_name("report.html")).mkdir()
+    with pytest.raises(ts.InputError, match="cannot write the report"):
+        ts.tune(twin_layers(), report=page, progress=pytest.fail)
+
+
+def test_the_graph_tuner_alone_needs_its_log(path):
+    with pytest.raises(ts.RecordError, match="No such file"):
+        autotune.tune_plan(twin_layers(), path)
+    assert not path.exists()
+
+
+def test_operators_that_the_model_lacks_get_a_warning(caplog):
+    assert autotune.extract_from_program(twin_layers(), ops=["dense"]) == []
+    assert "ops=['dense']; the model's are matmul, softmax" in caplog.text
+
+
 def slow_verdict():
     """From a machine whose clock is ahead."""
     task = matmul_task()
@@ -203,6 +220,7 @@ def test_the_example_of_autotvms_flow(tmp_path, monkeypatch, capsys):
     ("options", "message"),
     [
         ({"budget": 0}, "budget"),
+        ({"progress": True}, "must be a function"),
         ({"log": "no/such/folder/log"}, "cannot write"),
         ({"log": os.devnull}, "not a regular file"),
         ({"report": "model.onnx"}, ".html"),

@@ -39,7 +39,10 @@ def extract_from_program(
     """
     machine = get_target(target, threads)
     graph = compiler.prepare(sources.load_graph(*sources.with_shapes(model, shapes, None)), machine)
-    return extract_tasks(graph, machine, checked_sizes(sizes), [ops] if isinstance(ops, str) else ops)
+    tasks = extract_tasks(graph, machine, checked_sizes(sizes), [ops] if isinstance(ops, str) else ops)
+    if not tasks and (others := {task.workload.op for task in extract_tasks(graph, machine, checked_sizes(sizes))}):
+        logger.warning("no task is among ops=%r; the model's are %s", ops, ", ".join(sorted(others)))
+    return tasks
 
 
 def extract_from_autotvm(

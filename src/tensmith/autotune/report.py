@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import io
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,6 +36,8 @@ def check_report(path: File) -> None:
     """To be called before tuning, so that no budget is spent on a page that cannot be written."""
     if Path(path).suffix.lower() not in (".html", ".htm") or not Path(path).parent.is_dir():
         raise InputError(f"the report must be an .html file in a folder that exists, not {path}")
+    if Path(path).is_dir() or not os.access(path if Path(path).exists() else Path(path).parent, os.W_OK):
+        raise InputError(f"cannot write the report {path}: choose another file or folder")
     if not find_spec("matplotlib"):
         raise InputError("the report needs Matplotlib: pip install 'tensmith[report]'")
 

@@ -70,6 +70,8 @@ def tune_graph(
         tuner: What searches each task. None makes no trials, and leaves the whole budget to the graph tuner.
     """
     check_duration("budget", budget)
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function, such as print, not {progress!r}")
     _check_tolerance(tolerance, samples, Machine.of(target).precision)
     wanted = [None] if sizes is None else checked_sizes(sizes)
     given = [] if samples is None else sample_feeds(samples, graph.input_specs)
@@ -131,6 +133,7 @@ def tune_plan(
 
     `model`, `shapes`, `target` and `threads` are as for `compile`, and `options` as for `tune_graph`.
     """
+    logs.load(log)  # a misspelt name must not start a new log
     started, graph = time.monotonic(), sources.load_graph(*sources.with_shapes(model, shapes, None))
     machine = get_target(target, threads)
     return tune_graph(graph, machine, budget=budget, log=log, tuner=None, started=started, **options)

@@ -6,7 +6,6 @@ task leaves the softmax of its own block, and a second launch joins those.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,50 +14,23 @@ from tensmith.codegen.subnormals import flushing_subnormals
 from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor, axes_over, dims_in, parts, reduce
-from tensmith.compute.view import Layout, View
+from tensmith.compute.view import View
 from tensmith.dtypes import float32
 from tensmith.graph import TensorType
 from tensmith.kernels.base import CACHE_LINE, Launch, Operands, Problem, Scratch
 from tensmith.kernels.contraction import FLOAT_DOT, best_tile
 from tensmith.kernels.generic import computing
 from tensmith.kernels.product import Left, Product, Results, Right
+from tensmith.kernels.weighing import base_of, in_scratch, largest_of, matrix_of, weigh, weight_of
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
 from tensmith.loops.expr import Expr
-from tensmith.loops.vectors import across_lanes, lane_mask, vector_steps
-from tensmith.ops.broadcast import broadcast_index
+from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.fused_attention import Attention
 from tensmith.sym import Dim, Shape
 
-FEW_QUERIES = 3  # with lanes along the queries, most would be idle
+FEW_QUERIES = 3  # they do not repay turning the keys
 _MOST_HEADS = 8  # in a task
-
-
-def weight_of(x: Expr) -> Expr:
-    """exp(x) for x <= 0. Rounding the exponent costs digits only in weights that have all but vanished."""
-    return e.apply("exp2", x * math.log2(math.e))
-
-
-def larger(a: Expr, b: Expr) -> Expr:
-    """A NaN need not win the maximum, since it reaches the total anyway."""
-    return e.select(a < b, b, a)
-
-
-def base_of(largest: Expr) -> Expr:
-    """What to take off scores before they are weighed. If the largest is minus infinity, every key is masked."""
-    return e.select(e.equal(largest, -math.inf), 0, largest)
-
-
-def matrix_of(x: Tensor, batch: Shape, output: Shape) -> Tensor:
-    at = broadcast_index(batch, x.shape[:-2], output[:-2])
-    return Tensor(x.shape[-2:], x.dtype, lambda index: x[(*at, *index)])
-
-
-def _in_scratch(scratch: Scratch, region: Region, shape: Shape) -> View:
-    """Room for a region of a tensor of `shape`."""
-    most, layout = tuple(span.most for span in region), Layout.row_major(len(shape))
-    view = layout.view(scratch.take(float32, layout.size(most)), most)
-    return view.placed_at(tuple(span.start for span in region), shape)
 
 
 def decoding(problem: Problem[Attention], operands: Operands, block: int, wanted: Dim) -> Iterator[Launch]:
@@ -121,7 +93,7 @@ class _Block:
         view = View.behind(matrix)
         if not view or view.stride(0) is None or not view.is_dense_along(1):
             region = (self.keys, Span.whole(matrix.shape[1]))
-            fill(matrix, view := _in_scratch(scratch, region, matrix.shape), region, self.lanes)
+            fill(matrix, view := in_scratch(scratch, region, matrix.shape, self.lanes), region, self.lanes)
         return view
 
     def attend(self, number: Dim, sums: View, largest: View, totals: View, scratch: Scratch) -> None:
@@ -131,21 +103,23 @@ class _Block:
         queries = Tensor((*shape[:-1], depth), float32, lambda at: matrix_of(inputs[0], at[:-2], shape)[at[-2:]])
         with loop(shape[-2]) as query:
             whole_query, scored = ((*self.batch, Span(query, 1, 1), span) for span in (Span.whole(depth), self.keys))
-            fill(queries, staged := _in_scratch(scratch, whole_query, queries.shape), whole_query, self.lanes)
-            scores = _in_scratch(scratch, scored, (*shape[:-1], count))
+            staged = in_scratch(scratch, whole_query, queries.shape, self.lanes)
+            fill(queries, staged, whole_query, self.lanes)
+            scores = in_scratch(scratch, scored, (*shape[:-1], count), self.lanes)
             for first, active in vector_steps(self.keys.size, self.lanes):
                 key = self.keys.start + first
                 self._prefetch(keys, key + self.lanes)
                 self._prefetch(values, key)
                 with loop(self.group) as head:
                     row = (*self._head(head), query)
-                    dots = self._scores(staged.at(*row, 0), keys, key, active)
-                    scores.at(*row, key).store(dots, lane_mask(active, self.lanes))
+                    scores.at(*row, key).store(self._scores(staged.at(*row, 0), keys, key, active))
             if self.problem.op.adjustments:
                 fill(self.problem.op.adjusted(scores.tensor(), *inputs), scores, scored, self.lanes)
             with loop(self.group) as head:
                 row = (*self._head(head), query)
-                self._weigh(scores.at(*row, self.keys.start), largest.at(*row, number), totals.at(*row, number))
+                run = (scores.at(*row, self.keys.start), self.keys.size, self.lanes)
+                largest.at(*row, number).store(top := largest_of(*run))
+                totals.at(*row, number).store(weigh(*run, base_of(top), self.problem.op.zero_nan))
 
             def put(_: Dim, head: Dim, channel: Dim, value: Expr, active: Dim) -> None:
                 sums.at(*self._head(head), query, number, channel).store(value, lane_mask(active, self.lanes))
@@ -175,25 +149,6 @@ class _Block:
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [e.shuffle(a, b, even) + e.shuffle(a, b, odd) for a, b in pairs]
         return vectors[0]
-
-    def _weigh(self, scores: Pointer, largest: Pointer, total: Pointer) -> None:
-        """Turns scores into weights, relative to the largest of them."""
-        lanes = self.lanes
-
-        def each_vector() -> Iterator[tuple[Pointer, Expr, Expr | None]]:
-            for at, active in vector_steps(self.keys.size, lanes):
-                x = (scores + at).load(lanes, mask := lane_mask(active, lanes))
-                yield scores + at, x if mask is None else e.select(mask, x, -math.inf), mask
-
-        running, weights = Register(e.const(-math.inf, float32, lanes)), Register(e.const(0, float32, lanes))
-        for _, x, _ in each_vector():
-            running.set(larger(running.get(), x))
-        largest.store(top := across_lanes("max", running.get()))
-        for place, x, mask in each_vector():
-            weight = weight_of(x - base_of(top))
-            weights.set(weights.get() + weight)
-            place.store(e.select(e.is_nan(weight), 0, weight) if self.problem.op.zero_nan else weight, mask)
-        total.store(across_lanes("add", weights.get()))
 
 
 def _joined(problem: Problem[Attention], sums: Tensor, largest: Tensor, totals: Tensor) -> Tensor:

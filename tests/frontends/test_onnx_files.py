@@ -145,16 +145,16 @@ def test_damaged_bytes_load_or_raise_a_tensmith_error():
 def test_everything_unsupported_is_listed_at_once():
     graph = """(float[3] x, bool c, string[1] text) => (float y) {
         [first] a = my.Mystery(x) [second] b = my.Mystery(a) [small] f = Cast<to=17>(x)
-        y = If(c) <then_branch = t () => (float r) { [inner] r = SequenceAt(x, x) },
+        y = If(c) <then_branch = t () => (float r) { [inner] r = StringConcat(x, x) },
                    else_branch = e () => (float r) { r = Neg(b) }> }"""
     proto = model(graph, imports=', "my": 1')
     assert find_unsupported(proto) == {
         "tensors of type string": ["text"],
         "operator my.Mystery": ["first", "second"],
         "tensors of type float8e4m3fn": ["small"],
-        "operator SequenceAt": ["inner"],
+        "operator StringConcat": ["inner"],
     }
-    with pytest.raises(UnsupportedError, match=r"(?s)my.Mystery: 'first', 'second'.*SequenceAt: 'inner'"):
+    with pytest.raises(UnsupportedError, match=r"(?s)my.Mystery: 'first', 'second'.*StringConcat: 'inner'"):
         import_onnx(proto)
 
 

@@ -50,7 +50,7 @@ class Schema:
         bound: dict[str, Value] = {}
         for position, value in enumerate(inputs):
             name, variable, allowed = self._inputs[min(position, len(self._inputs) - 1)]
-            if value and value.dtype.name not in allowed:
+            if value and allowed and value.dtype.name not in allowed:  # none are, where it takes a sequence
                 raise ModelError(f"input {name} is {value.dtype}, not one of {', '.join(allowed)}")
             if value and variable and (first := bound.setdefault(variable, value)).dtype != value.dtype:
                 raise ModelError(f"input {name} is {value.dtype}, but must match an earlier input, {first.dtype}")

@@ -12,7 +12,7 @@ from tensmith.loops.printer import format_function
 from tensmith.passes import simplify
 from tensmith.plan import Plan, make_plan
 from tensmith.plan.printer import format_plan
-from tensmith.program import Program, entry_points, list_launches, make_program
+from tensmith.program import Program, entry_points, list_launches, make_program, table_functions
 from tensmith.runtime.artifact import Artifact
 from tensmith.target import Target
 
@@ -62,7 +62,7 @@ def _parts(program: Program, target: Target) -> _Parts:
         launches, kernels = list_launches(program)
         return _Parts([[kernel] for kernel in kernels], data=(launches.to_bytes(),))
     entries, arenas = entry_points(program)
-    return _Parts([entries, *([kernel] for kernel in program.kernels)], arenas)
+    return _Parts([entries, table_functions(), *([kernel] for kernel in program.kernels)], arenas)
 
 
 def show(graph: Graph, plan: Plan, stage: Stage) -> str:

@@ -10,6 +10,7 @@ from tensmith.codegen.emit_sizes import Sizes
 from tensmith.codegen.llvm_text import Writer, constant, global_name, suffix_of, type_of, vector_of
 from tensmith.dtypes import bool_, float16, float64, int32, int64, uint8
 from tensmith.loops import expr as E
+from tensmith.loops.data import Words
 from tensmith.loops.expr import Apply, Const, Expr
 from tensmith.target import Target
 
@@ -72,6 +73,8 @@ class Values:
                 self.out.remember(x, self._apply(x) if simpler is None else self.of(simpler, x.lanes))
             elif isinstance(x, E.Index):
                 self.out.remember(x, self.sizes.value(x.dim))
+            elif isinstance(x, Words):
+                self.out.remember(x, self.out.define_words(x.values))
             elif isinstance(x, E.Address):
                 self.addressed[self.out.remember(x, global_name(x.name))] = None
             elif not isinstance(x, Const) and x not in self.variables:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -121,6 +121,12 @@ class Writer:
             types = ", ".join(kind.partition(" align")[0] for kind, _ in args)
             self.declarations[name] = f"declare {result} {name}({types})"
         return call_text(name, result, *args)
+
+    def define_words(self, values: Sequence[int]) -> str:
+        """The name of a new constant array in the module."""
+        name, items = f"@words.{len(self.declarations)}", ", ".join([f"i64 {value}" for value in values])
+        self.declarations[name] = f"{name} = private unnamed_addr constant [{len(values)} x i64] [{items}], align 8"
+        return name
 
     @contextmanager
     def nested(self) -> Iterator[list[str]]:

@@ -1,12 +1,12 @@
 """Writes a Program's two native entry points in the loop IR. `runtime.abi` describes them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import accumulate
 
 from tensmith import sym
-from tensmith.codegen.system import as_pointer, as_word, now_ns, words_at
-from tensmith.dtypes import bool_, int32, int64, pointer
+from tensmith.codegen.system import as_pointer, as_word, words_at
+from tensmith.dtypes import bool_, pointer
 from tensmith.graph import TensorType
 from tensmith.kernels.base import CACHE_LINE
 from tensmith.loops import builder as b
@@ -17,147 +17,154 @@ from tensmith.loops.ir import Function
 from tensmith.program import ir
 from tensmith.program.ir import Argument, Buffer, Instruction, Place, Program
 from tensmith.program.memory import Slot, assign_slots
+from tensmith.program.tables import ALLOCATE, FIRST_LATE, WORKSPACE, Frame, Operand, fail_unless, reserve
 from tensmith.program.weights import Weight
 from tensmith.runtime import abi
-from tensmith.runtime.abi import Context, Fault
+from tensmith.runtime.abi import Fault
 from tensmith.sym import Dim, Symbol
 
-_WORKSPACE, _SCRATCH, _FIRST_LATE = range(3)  # arenas
 _STAGGER = 5 * CACHE_LINE  # a load waits behind a store whose address is the same modulo 4 KiB
 
 
 def entry_points(program: Program) -> tuple[list[Function], int]:
-    """The functions, and how many arenas they use."""
-    slots = assign_slots(program)
-    sizes = b.trace(abi.SIZES, dict.fromkeys(["inputs", "outputs"], pointer), partial(_sizes, program))
-    params = dict.fromkeys(["context", "weights", "inputs", "outputs"], pointer)
-    run = b.trace(abi.RUN, params, lambda *args: _Run(program, slots, *args).trace())
-    return [sizes, run], _FIRST_LATE + len({slot for slot in slots.values() if slot.late})
+    """The functions, and how many arenas they use. They call `tables.table_functions`."""
+    slots, small, large = assign_slots(program), Frame(), Frame()
+    sizes = small.trace(abi.SIZES, ["inputs", "outputs"], partial(_sizes, program, small))
+    run = large.trace(abi.RUN, ["context", "weights", "inputs", "outputs"], _Run(program, slots, large).trace)
+    return [sizes, run], FIRST_LATE + len({slot for slot in slots.values() if slot.late})
 
 
-def _fail_unless(condition: Expr, fault: Fault, site: int) -> None:
-    with b.when(~condition):
-        b.return_(e.const(fault | site << abi.SITE_SHIFT, int32))
+def _starts(types: Sequence[TensorType]) -> list[int]:
+    """The word that holds each tensor's address, and last the number of words."""
+    return list(accumulate((type.rank + 1 for type in types), initial=0))
 
 
-def _descriptors(address: Expr, types: Sequence[TensorType]) -> list[Pointer]:
-    """Each tensor's words: its address, then its dimensions."""
-    starts = [sum(type.rank + 1 for type in types[:i]) for i in range(len(types))]
-    return [words_at(address) + start for start in starts]
+def _dimensions(types: Sequence[TensorType]) -> dict[int, Dim]:
+    """By the word that holds each."""
+    tensors = zip(types, _starts(types), strict=False)
+    return {word: dim for type, start in tensors for word, dim in enumerate(type.shape, start + 1)}
 
 
 def _bind(symbol: Symbol, value: Expr, site: int) -> None:
-    _fail_unless((value >= symbol.first) & (value <= symbol.last), Fault.BAD_SHAPE, site)
+    fail_unless((value >= symbol.first) & (value <= symbol.last), Fault.BAD_SHAPE, site)
     b.bind(symbol, value)
 
 
-def _check_inputs(program: Program, inputs: Expr) -> frozenset[Symbol]:
-    tensors = zip(program.inputs, _descriptors(inputs, program.inputs), strict=True)
-    given = [(dim, words[1 + axis]) for type, words in tensors for axis, dim in enumerate(type.shape)]
-    firsts = {dim: value for dim, value in reversed(given) if isinstance(dim, Symbol)}
-    for symbol, value in firsts.items():
-        _bind(symbol, value, 0)
-    for dim, value in given:
-        _fail_unless(e.equal(value, dim), Fault.BAD_SHAPE, 0)
+def _check_inputs(program: Program, frame: Frame, inputs: Expr) -> frozenset[Symbol]:
+    dims = _dimensions(program.inputs)
+    firsts = {dim: word for word, dim in reversed(dims.items()) if isinstance(dim, Symbol)}
+    for symbol, word in firsts.items():
+        _bind(symbol, words_at(inputs)[word], 0)
+    expected = {word: frame.size(dim) for word, dim in dims.items() if isinstance(dim, int) or firsts.get(dim) != word}
+    fail_unless(frame.holds(inputs, expected), Fault.BAD_SHAPE)
     for check in program.checks:
-        _fail_unless(check.condition, Fault.BAD_SHAPE, check.site)
+        fail_unless(check.condition, Fault.BAD_SHAPE, check.site)
     return frozenset(firsts)
 
 
-def _sizes(program: Program, inputs: Expr, outputs: Expr) -> None:
-    known, types = _check_inputs(program, inputs), [type for type, _ in program.outputs]
-    for type, words in zip(types, _descriptors(outputs, types), strict=True):
-        for axis, dim in enumerate(type.shape):
-            words[1 + axis] = dim if sym.free(dim) <= known else abi.UNKNOWN_SIZE
+def _sizes(program: Program, frame: Frame, inputs: Expr, outputs: Expr) -> None:
+    known, dims = _check_inputs(program, frame, inputs), _dimensions([type for type, _ in program.outputs])
+    frame.fill(outputs, {word: frame.size(n if sym.free(n) <= known else abi.UNKNOWN_SIZE) for word, n in dims.items()})
 
 
-def _largest(sizes: Sequence[Dim]) -> Expr:
+def _largest(sizes: Sequence[Dim]) -> Expr | int:
     """Rounded up to whole cache lines."""
-    fixed = max((size for size in sizes if isinstance(size, int)), default=0)
-    open_sizes = dict.fromkeys(size for size in sizes if not isinstance(size, int))
-    return reduce(
-        e.maximum,
-        (sym.round_up(size, abi.ALIGNMENT) for size in open_sizes),
-        e.as_expr(sym.round_up(fixed, abi.ALIGNMENT)),
-    )
+    rounded = dict.fromkeys(sym.round_up(size, abi.ALIGNMENT) for size in sizes)
+    fixed = max((size for size in rounded if isinstance(size, int)), default=0)
+    open_sizes = [size for size in rounded if not isinstance(size, int)]
+    return reduce(e.maximum, open_sizes, e.as_expr(fixed)) if open_sizes else fixed
 
 
 class _Run:
-    def __init__(
-        self, program: Program, slots: dict[Buffer, Slot], context: Expr, weights: Expr, inputs: Expr, outputs: Expr
-    ) -> None:
-        self.program, self.slots, self.context, self.weights = program, slots, context, weights
-        self.known = _check_inputs(program, inputs)
-        self.fields = words_at(context)
-        self.inputs = _descriptors(inputs, program.inputs)
-        self.outputs = _descriptors(outputs, [type for type, _ in program.outputs])
+    def __init__(self, program: Program, slots: dict[Buffer, Slot], frame: Frame) -> None:
+        self.program, self.slots, self.frame = program, slots, frame
         instructions = list(ir.walk(program.body))
-        self.runs = [x for x in instructions if isinstance(x, ir.Run)]
-        self.arguments = b.local(int64, max((len(x.places) + len(x.sizes) for x in self.runs), default=1))
-        self.sizes = {
-            s: Register(0) for s in dict.fromkeys(x.symbol for x in instructions if isinstance(x, ir.SetSize))
-        }
-        self.arenas = [slot for slot in dict.fromkeys(slots.values()) if slot.late]
-        self.late = {slot: Register(e.const(0, pointer)) for slot in self.arenas}
-        self.early = self._workspace()
+        self.changing = dict.fromkeys(x.symbol for x in instructions if isinstance(x, ir.SetSize))
+        scratches = (x.scratch for x in instructions if isinstance(x, ir.Run))
+        self.scratch = max((size for size in scratches if isinstance(size, int)), default=0)  # so that it grows once
+        late = (slot for slot in dict.fromkeys(slots.values()) if slot.late)
+        self.arenas = {slot: arena for arena, slot in enumerate(late, FIRST_LATE)}
+        self.addresses = {slot: Operand(frame.take()) for slot in self.arenas}
 
-    def trace(self) -> None:
-        if fixed := [run.scratch for run in self.runs if isinstance(run.scratch, int) and run.scratch]:
-            self._reserve_scratch(_largest(fixed))
-        self._block(self.program.body)
-        for (type, place), words in zip(self.program.outputs, self.outputs, strict=True):
-            if isinstance(place, Buffer):
-                words[0] = as_word(self._address(place))
-            for axis, dim in enumerate(type.shape):
-                words[1 + axis] = dim
+    def trace(self, context: Expr, weights: Expr, inputs: Expr, outputs: Expr) -> None:
+        program, frame, results = self.program, self.frame, [type for type, _ in self.program.outputs]
+        _check_inputs(program, frame, inputs)
+        self.context, self.bases = context, (frame.store(context), frame.store(weights))
+        self.arguments = self._copied(inputs, program.inputs), self._copied(outputs, results)
+        self.sizes = {symbol: Register(0) for symbol in self.changing}
+        self._place_slots()
+        self._block(program.body)
+        places = zip(_starts(results), (place for _, place in program.outputs), strict=False)
+        addresses = {word: self._operand(place) for word, place in places if isinstance(place, Buffer)}
+        frame.fill(outputs, addresses | {word: frame.size(dim) for word, dim in _dimensions(results).items()})
 
-    def _reserve(self, arena: int, size: e.Operand, keep: Dim = 0) -> Expr:
-        memory = b.call(as_pointer(self.fields[Context.RESERVE]), self.context, arena, size, keep, result=pointer)
-        _fail_unless(~e.equal(memory, 0), Fault.NO_MEMORY, 0)
-        return memory
+    def _copied(self, descriptors: Expr, types: Sequence[TensorType]) -> list[Operand]:
+        *starts, count = _starts(types)
+        first = self.frame.copy(descriptors, count)
+        return [Operand(first + start) for start in starts]
 
-    def _workspace(self) -> dict[Slot, Expr]:
-        offsets, end = dict[Slot, Expr](), e.as_expr(0)
-        for slot in dict.fromkeys(self.slots.values()):
-            if not slot.late:
-                offsets[slot] = end + _STAGGER if offsets else end
-                end = offsets[slot] + _largest(slot.sizes)
-        workspace = self._reserve(_WORKSPACE, end) if offsets else end
-        return {slot: e.offset_by(workspace, offset) for slot, offset in offsets.items()}
+    def _place_slots(self) -> None:
+        """A slot is a constant away from the end of the last one before it that has an open size."""
+        early = [slot for slot in dict.fromkeys(self.slots.values()) if not slot.late]
+        bases, offset, places = [e.as_expr(0)], 0, {}
+        for slot in early:
+            places[slot], size = (len(bases) - 1, offset), _largest(slot.sizes)
+            offset += _STAGGER + (size if isinstance(size, int) else 0)
+            if not isinstance(size, int):
+                bases.append(bases[-1] + size)
+        if early:
+            workspace = as_word(reserve(self.context, WORKSPACE, bases[-1] + (offset - _STAGGER)))
+            words = [self.frame.store(workspace + base) for base in bases]
+            self.addresses |= {slot: Operand(words[base], offset) for slot, (base, offset) in places.items()}
 
-    def _reserve_scratch(self, size: Expr) -> None:
-        """A thread's scratch keeps its place from kernel to kernel, and so stays in that thread's cache."""
-        stride = e.maximum(size, self.fields[Context.SCRATCH_STRIDE])
-        self.fields[Context.SCRATCH] = as_word(self._reserve(_SCRATCH, stride * self.fields[Context.THREADS]))
-        self.fields[Context.SCRATCH_STRIDE] = stride
-
-    def _address(self, place: Place) -> Expr:
+    def _operand(self, place: Place) -> Operand:
         match place:
             case Weight():
-                return e.offset_by(self.weights, place.offset)
+                return Operand(self.bases[1], place.offset)
             case Argument():
-                return as_pointer((self.outputs if place.is_output else self.inputs)[place.number][0])
-        slot = self.slots[place]
-        return self.late[slot].get() if slot.late else self.early[slot]
+                return self.arguments[place.is_output][place.number]
+        return self.addresses[self.slots[place]]
+
+    def _address(self, place: Place) -> Expr:
+        return as_pointer(self.frame.load(self._operand(place)))
 
     def _block(self, block: Sequence[Instruction]) -> None:
         for instruction in block:
-            self._instruction(instruction)
+            if isinstance(instruction, ir.Run):
+                self._add_run(instruction)
+            elif isinstance(instruction, ir.Allocate):
+                self._add_allocation(instruction)
+            else:
+                self.frame.launch(self.context)
+                self._instruction(instruction)
+        self.frame.launch(self.context)
+
+    def _inner_block(self, block: Sequence[Instruction]) -> None:
+        self._block(block)
+        self.frame.forget()
+
+    def _add_run(self, run: ir.Run) -> None:
+        scratch = sym.round_up(
+            self.scratch if isinstance(run.scratch, int) and run.scratch else run.scratch, abi.ALIGNMENT
+        )
+        arguments = [*map(self.frame.size, run.sizes), *map(self._operand, run.places)]
+        self.frame.add_launch(run.function, arguments, run.tasks, scratch, run.site, run.clock)
+
+    def _add_allocation(self, x: ir.Allocate) -> None:
+        if (slot := self.slots[x.buffer]).late:
+            sizes = map(self.frame.size, (self.arenas[slot], x.size, x.keep))
+            destination = self.frame.address_of(self.addresses[slot].word)
+            self.frame.add_launch(ALLOCATE, [Operand(self.bases[0]), *sizes, destination])
 
     def _instruction(self, x: Instruction) -> None:
         match x:
             case ir.Require():
-                _fail_unless(x.condition, Fault.BAD_SHAPE, x.site)
-            case ir.Allocate() if (slot := self.slots[x.buffer]).late:
-                self.late[slot].set(self._reserve(_FIRST_LATE + self.arenas.index(slot), x.size, x.keep))
-            case ir.Run():
-                # The size of an empty launch's scratch means nothing, and may be negative.
-                with self._timing(x.clock), b.when(e.less(0, x.tasks)):
-                    self._launch(x)
+                fail_unless(x.condition, Fault.BAD_SHAPE, x.site)
             case ir.Copy():
                 destination = e.offset_by(self._address(x.destination), x.offset)
                 b.call("memcpy", destination, self._address(x.source), x.size, result=pointer)
             case ir.LoadSizes():
+                self.frame.forget()
                 for position, symbol in enumerate(x.symbols):
                     _bind(symbol, words_at(self._address(x.place))[position], x.site)
             case ir.StoreSize():
@@ -165,13 +172,14 @@ class _Run:
             case ir.SetSize():
                 self.sizes[x.symbol].set(x.size)
             case ir.UseSizes():
+                self.frame.forget()
                 for symbol in x.symbols:
                     b.bind(symbol, self.sizes[symbol].get())
             case ir.Branch():
                 with b.when(Pointer(self._address(x.condition), bool_).load()):
-                    self._block(x.then)
+                    self._inner_block(x.then)
                 with b.otherwise():
-                    self._block(x.otherwise)
+                    self._inner_block(x.otherwise)
             case ir.Repeat():
                 self._repeat(x)
 
@@ -181,30 +189,4 @@ class _Run:
             limit = e.minimum(words_at(self._address(x.limit))[0], x.trips.last)
             with b.when((limit <= x.trips) | ~Pointer(self._address(x.condition), bool_).load()):
                 b.break_()
-            self._block(x.body)
-
-    def _launch(self, run: ir.Run) -> None:
-        if not isinstance(run.scratch, int):
-            self._reserve_scratch(_largest([run.scratch]))
-        words: list[Dim | Expr] = [*run.sizes, *(as_word(self._address(place)) for place in run.places)]
-        for position, word in enumerate(words):
-            self.arguments[position] = word
-        if run.tasks == 1 and run.scratch == 0:
-            status = b.call(run.function, self.arguments.address, 0, e.const(0, pointer))
-        else:
-            launch = as_pointer(self.fields[Context.LAUNCH])
-            status = b.call(launch, self.context, e.address_of(run.function), self.arguments.address, run.tasks)
-        with b.when(~e.equal(status, 0)):
-            b.return_(status | run.site << abi.SITE_SHIFT)
-
-    @contextmanager
-    def _timing(self, clock: int) -> Iterator[None]:
-        self._tick(clock, -1)
-        yield
-        self._tick(clock, 1)
-
-    def _tick(self, clock: int, sign: int) -> None:
-        clocks = self.fields[Context.CLOCKS]
-        with b.when(~e.equal(clocks, 0)):
-            counter = words_at(as_pointer(clocks)) + clock
-            counter.store(counter.load() + now_ns() * sign)
+            self._inner_block(x.body)

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from tensmith import compiler, sources
 from tensmith.dispatch import Records, apply_history_best, bundled_records
-from tensmith.dispatch.log import File
 from tensmith.dispatch.records import FP32, MIXED
 from tensmith.errors import InputError, OpenInputError, TargetError
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
 from tensmith.model import Model, Sizes
 from tensmith.runtime.executable import Feeds, check_threads
+from tensmith.runtime.files import File
 from tensmith.target import Target, get_target
 
 if TYPE_CHECKING:
-    from tensmith.autotune.accuracy import Samples
     from tensmith.autotune.results import Progress, TunedModel
+    from tensmith.autotune.samples import Samples
     from tensmith.sources import Source
 
 _NARROW = ("int16", "bf16")  # the most accurate first

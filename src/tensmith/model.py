@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from tensmith import sym
+from tensmith.arguments import check_amount, check_count
 from tensmith.dtypes import Array
 from tensmith.errors import InputError, RunError
 from tensmith.reports import Benchmark, Conditions, KernelProfile, Profile
@@ -19,7 +18,7 @@ from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.builds import best_build, check_alike
 from tensmith.runtime.executable import Feeds, check_threads
 from tensmith.runtime.files import File
-from tensmith.runtime.samples import sample_inputs
+from tensmith.runtime.samples import open_sizes, sample_inputs
 from tensmith.target import Target
 
 if TYPE_CHECKING:
@@ -120,7 +119,7 @@ class Model:
             from tensmith.codegen.peak import measure_peak  # running a model needs no code generator
 
             peak = measure_peak(self.target, self.threads)
-        dims = {dim: n for spec in self.inputs for dim, n in zip(spec.shape, feeds[spec.name].shape, strict=True)}
+        dims = open_sizes(self.inputs, feeds)
         flops = [_flops(info, dims) for info in self.artifact.kernels]
         kernels = []
         for info, spent, count in zip(self.artifact.kernels, times, flops, strict=True):
@@ -133,7 +132,7 @@ class Model:
         self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **options: Any
     ) -> Callable[[Feeds | None], Timings]:
         """A function from inputs to seconds a run, timed in native code. `options` are those of `timing.Timing`."""
-        from tensmith.timing import Timing, check_count, time_runs  # running a model does without
+        from tensmith.timing import Timing, time_runs  # running a model does without
 
         check_count("repeat", repeat)
         timing = Timing(number=number, min_repeat_ms=min_repeat_ms, **options)
@@ -148,8 +147,7 @@ class Model:
         if inputs is not None:
             if sizes is not None:
                 raise InputError("give inputs or sizes, not both: the inputs' shapes already say what the sizes are")
-            checks.check_names(self.inputs, inputs)
-            return {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in self.inputs}
+            return checks.as_inputs(self.inputs, inputs)
         for integer in (1, 0):  # 1 is no index into a table of one row
             try:
                 self.run(feeds := sample_inputs(self.inputs, sizes, integer))
@@ -176,8 +174,7 @@ def load(path: File, threads: int | None = None, *, target: str | Target = "host
 
 def _repeat(measure: Callable[[], T], seconds: float) -> list[T]:
     """Measurements for about `seconds`, less the first few, which meet cold caches and sleeping workers."""
-    if not isinstance(seconds, Real) or not 0 <= seconds < math.inf:
-        raise InputError(f"seconds must be a number from 0 up, not {seconds!r}")
+    check_amount("seconds", seconds, may_be_zero=True)
     start, results = time.perf_counter(), list[T]()
     measure()
     while time.perf_counter() - start < seconds * _WARM_UP_SHARE:
@@ -187,7 +184,7 @@ def _repeat(measure: Callable[[], T], seconds: float) -> list[T]:
     return results
 
 
-def _flops(info: KernelInfo, dims: Mapping[int | str, int]) -> int:
+def _flops(info: KernelInfo, dims: Sizes) -> int:
     """0 if the count depends on the data."""
     if any(symbol.name not in dims for symbol in sym.free(info.flops)):
         return 0

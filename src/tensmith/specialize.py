@@ -77,8 +77,7 @@ class SpecializingModel(Model):
 
     def _build_for(self, inputs: Feeds) -> tuple[Model, dict[str, Array]]:
         """The build that fits these inputs, and those of them that it still takes."""
-        checks.check_names(self.inputs, inputs)
-        arrays = {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in self.inputs}
+        arrays = checks.as_inputs(self.inputs, inputs)
         ranked = [spec for spec in self.inputs if spec.shape != ANY_RANK]
         checks.check_shapes(ranked, [arrays[spec.name].shape for spec in ranked])
         with self._locks.setdefault(os.getpid(), threading.Lock()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
 from tensmith.passes.growth import Growth, grow_in_place
 from tensmith.runtime import checks
-from tensmith.runtime.artifact import TensorSpec
 from tensmith.runtime.executable import Feeds
+from tensmith.runtime.samples import open_sizes
 
 if TYPE_CHECKING:
     from tensmith.sources import Source
@@ -72,10 +72,9 @@ class State:
     def run(self, inputs: Feeds) -> list[Array]:
         """Takes the inputs and gives the outputs that are not tied. A call that fails leaves the state as it was."""
         owner = self._owner
-        checks.check_names(owner.inputs, inputs)
-        feeds = {spec.name: checks.as_input(spec, inputs[spec.name]) for spec in owner.inputs}
+        feeds = checks.as_inputs(owner.inputs, inputs)
         arrays, lengths = dict(self._arrays), dict(self._lengths)
-        sizes = _sizes([*owner.inputs, *owner._tied.values()], feeds | arrays)
+        sizes = open_sizes([*owner.inputs, *owner._tied.values()], feeds | arrays)
         sizes |= {owner._growths[name].length.name: length for name, length in lengths.items()}
         for name in owner._tied.keys() - arrays.keys():
             shape = [n if isinstance(n, int) else sizes.setdefault(n, 0) for n in owner._tied[name].shape]
@@ -92,12 +91,6 @@ class State:
         self._arrays = arrays | {x: results[y] for y, x in owner.ties.items() if x not in owner._growths}
         self._lengths = lengths
         return [results[spec.name] for spec in owner.outputs]
-
-
-def _sizes(specs: Sequence[TensorSpec], arrays: Mapping[str, Array]) -> dict[str, int]:
-    """A wrong rank passes here; the run says what is wrong with it."""
-    axes = (zip(spec.shape, arrays[spec.name].shape, strict=False) for spec in specs if spec.name in arrays)
-    return {dim: size for pairs in axes for dim, size in pairs if isinstance(dim, str)}
 
 
 def _front(axis: int, length: int) -> tuple[slice, ...]:

@@ -36,6 +36,11 @@ def check_names(specs: Sequence[TensorSpec], feeds: object) -> None:
         raise InputError(f"{'; '.join(problems)}. The model's inputs are: {_quoted(names)}.")
 
 
+def as_inputs(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[str, Array]:
+    check_names(specs, feeds)
+    return {spec.name: as_input(spec, feeds[spec.name]) for spec in specs}
+
+
 def as_input(spec: TensorSpec, value: Any) -> Array:
     """`value` as a dense, aligned array of the input's type. It is copied only if it has to be."""
     array = _as_array(spec, value)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tensmith.errors import InputError
+from tensmith.errors import InputError, TensmithError
 
 File = str | os.PathLike[str]
 
@@ -19,14 +19,14 @@ def as_path(file: File) -> Path:
 
 
 @contextmanager
-def replacing(file: File) -> Iterator[BinaryIO]:
+def replacing(file: File, failure: type[TensmithError] = InputError) -> Iterator[BinaryIO]:
     """The file appears whole or not at all. Whoever has the old one open or mapped keeps its contents."""
     path = Path(os.path.realpath(as_path(file)))
     draft = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         old = path.stat() if path.exists() else None
         if old and not stat.S_ISREG(old.st_mode):
-            raise InputError(f"cannot write {file}: it is not a regular file")
+            raise failure(f"cannot write {file}: it is not a regular file")
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb") as stream:
             try:
                 if old:
@@ -38,7 +38,7 @@ def replacing(file: File) -> Iterator[BinaryIO]:
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"cannot write {file}: {error.strerror}") from error
+        raise failure(f"cannot write {file}: {error.strerror}") from error
 
 
 def _give_access_of(old: os.stat_result, descriptor: int) -> None:

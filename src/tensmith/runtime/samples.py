@@ -11,6 +11,12 @@ from tensmith.runtime.artifact import TensorSpec
 from tensmith.sym import LARGEST
 
 
+def open_sizes(specs: Sequence[TensorSpec], arrays: Mapping[str, Array]) -> dict[str, int]:
+    """The size that each open dimension has in these arrays. A wrong rank is left for a run to report."""
+    axes = (zip(spec.shape, arrays[spec.name].shape, strict=False) for spec in specs if spec.name in arrays)
+    return {dim: size for pairs in axes for dim, size in pairs if isinstance(dim, str)}
+
+
 def typical_sizes(specs: Sequence[TensorSpec], sizes: Mapping[str, int] | None = None) -> dict[str, int]:
     """A size for every open dimension: that in `sizes`, or else a guess from where it stands in its input."""
     guesses: dict[str, int] = {}

@@ -33,7 +33,7 @@ def sabotaged(task):
         with forever():
             words_at(context)[abi.Context.SCRATCH] = 0
 
-    good = compiler.build(task.cut.graph, task.cut.plan(task.default))
+    good = compiler.build(task.excerpt.graph, task.excerpt.plan(task.default))
     crashing = with_run(good, lambda context: words_at(offset_by(context, 1 << 60)).store(1))
     faulty = {1003: crashing, 1004: with_run(good, hang), 1005: replace(good, weights=np.roll(good.weights, 4))}
 

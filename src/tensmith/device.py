@@ -112,13 +112,13 @@ def obstacle(wanted: Gpu) -> str | None:
 
 @cache
 def _context() -> Any:
-    """The primary one, which PyTorch and CuPy use too. It is kept for as long as the process lives."""
+    """The GPU's primary context, which PyTorch and CuPy use too. It is kept for as long as the process lives."""
     cuda = bindings()
     return checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(ORDINAL))))
 
 
 class Current:
-    """`with` it, this thread's calls go to the GPU, whichever device the caller had chosen. It gives the bindings."""
+    """Inside `with Current() as cuda`, this thread's calls go to this GPU, whichever the caller had chosen."""
 
     def __init__(self) -> None:
         describe()

@@ -6,6 +6,8 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensmith.messages import counted
+
 
 def printable(text: str) -> str:
     """Escapes the control characters that a name from a model could send to a terminal."""
@@ -42,7 +44,7 @@ class Conditions:
 
     def __str__(self) -> str:
         inputs = (f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in self.shapes.items())
-        return printable(", ".join([self.target, f"{self.threads} thread{'s' * (self.threads > 1)}", *inputs]))
+        return printable(", ".join([self.target, counted(self.threads, "thread"), *inputs]))
 
 
 @dataclass(frozen=True, repr=False)

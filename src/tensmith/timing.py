@@ -1,4 +1,4 @@
-"""How a timing is taken: its options, its repeats, and the state of the caches that it meets."""
+"""How a timing is taken: its options and its repeats."""
 
 from __future__ import annotations
 
@@ -7,25 +7,19 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
-from numbers import Integral, Real
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tensmith.arguments import check_amount, check_count
+from tensmith.cache_sweep import Sweep, sweep_artifact
 from tensmith.errors import InputError, RunError
-from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.executable import Executable, Feeds
-from tensmith.runtime.loading import Runnable, load
-from tensmith.runtime.memory import allocate_weights
-from tensmith.target import Target
-
-BALLAST = "ballast"  # the input of a sweep
+from tensmith.runtime.executable import Feeds
+from tensmith.runtime.loading import Runnable
 
 _functions: dict[str, Callable[[], object]] = {}
 _FLUSH = "cache_flush_cpu_non_first_arg"  # how TVM asks for `enable_cpu_cache_flush`, as an `f_preproc`
-_ROW = 1 << 14  # bytes that the sweep reads at a time
-_LONGEST_SWEEP = 256 << 20
 
 
 def register_func(name: str | Callable[[], object], f: Callable[[], object] | None = None) -> Any:
@@ -36,16 +30,6 @@ def register_func(name: str | Callable[[], object], f: Callable[[], object] | No
         return partial(register_func, name)
     _functions[name] = f
     return f
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
-
-
-def check_duration(name: str, value: object, may_be_zero: bool = False) -> None:
-    if not isinstance(value, Real) or not 0 <= float(value) < 1e9 or (value == 0 and not may_be_zero):
-        raise InputError(f"{name} must be a number {'from 0 up' if may_be_zero else 'above 0'}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +44,9 @@ class Timing:
 
     def __post_init__(self) -> None:
         check_count("number", self.number)
-        check_duration("min_repeat_ms", self.min_repeat_ms, may_be_zero=True)
-        check_duration("cooldown_interval", self.cooldown_interval, may_be_zero=True)
-        check_duration("timeout", self.timeout)
+        check_amount("min_repeat_ms", self.min_repeat_ms, may_be_zero=True)
+        check_amount("cooldown_interval", self.cooldown_interval, may_be_zero=True)
+        check_amount("timeout", self.timeout)
         if self.f_preproc == _FLUSH:
             object.__setattr__(self, "enable_cpu_cache_flush", True)
         elif self.f_preproc and self.f_preproc not in _functions:
@@ -71,6 +55,7 @@ class Timing:
         object.__setattr__(self, "_preproc", _functions.get(self.f_preproc or ""))
 
     def prepare_repeat(self) -> None:
+        """Rests and calls the user's function, if the options ask for either."""
         if self.cooldown_interval:
             time.sleep(self.cooldown_interval)
         if self._preproc:
@@ -78,13 +63,13 @@ class Timing:
 
 
 class Stopwatch:
-    """`run(number)` gives the mean seconds of so many runs."""
+    """Takes the repeats of one timing. `run(number)` gives the mean seconds of so many runs."""
 
     def __init__(self, run: Callable[[int], float], timing: Timing) -> None:
         self._run, self._timing, self.number = run, timing, int(timing.number)
 
     def repeat(self) -> float:
-        """Call `Timing.prepare_repeat` first."""
+        """Seconds a run, from enough runs to last `min_repeat_ms`. Call `Timing.prepare_repeat` first."""
         least = self._timing.min_repeat_ms * 1e-3
         while True:
             start = time.perf_counter()
@@ -92,46 +77,6 @@ class Stopwatch:
             if (elapsed := time.perf_counter() - start) >= least:
                 return seconds
             self.number = math.ceil(self.number * min(1.25 * least / elapsed, 100))
-
-
-@cache
-def sweep_artifact(target: Target) -> Artifact:
-    from tensmith import compiler, ops  # a device is sent the result, and does without these
-    from tensmith.dispatch.context import FallbackContext
-    from tensmith.graph import GraphBuilder
-
-    with GraphBuilder() as builder, FallbackContext(silent=True):
-        rows = builder.input(BALLAST, ballast_shape(target, 1) if target.gpu else ("count", _ROW // 4), np.int32)
-        return compiler.compile_graph(builder.finish([ops.reduce("add", rows, [1])]), target)
-
-
-def ballast_shape(target: Target, threads: int) -> tuple[int, int]:
-    """Of enough int32 to leave nothing else in the caches."""
-    return max(min(2 * (target.l3 + threads * target.l2), _LONGEST_SWEEP) // _ROW, 1), _ROW // 4
-
-
-class Sweep:
-    """Ages what is in the caches by reading other memory, on every thread, as the rest of a model would."""
-
-    def __init__(self, artifact: Artifact, threads: int) -> None:
-        shape, self._executable = ballast_shape(artifact.target, threads), Executable(artifact, threads)
-        self.longest = shape[0] * _ROW
-        self.rows = allocate_weights(self.longest).view(np.int32).reshape(shape)
-        self.rows[:, ::512] = 1  # pages that were never written are all one page
-
-    def __call__(self, size: int) -> float:
-        """The seconds that it took to read so many bytes."""
-        return self._executable.time({BALLAST: self.rows[: size // _ROW]})[0]
-
-
-def read_rate(artifact: Artifact, footprint: int) -> float:
-    """Bytes a second, by a sweep's artifact. A GPU's has one size, which is beyond its cache."""
-    if artifact.target.gpu:
-        rows = np.ones(ballast_shape(artifact.target, 1), np.int32)
-        return rows.nbytes / min(load(artifact).time({BALLAST: rows}, repeat=10))
-    sweep = Sweep(artifact, artifact.target.cores)
-    size = int(np.clip(footprint, 1 << 20, sweep.longest))
-    return size / min(sweep(size) for _ in range(10))
 
 
 @dataclass(frozen=True)

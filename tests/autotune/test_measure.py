@@ -9,14 +9,14 @@ from tunable import TARGET, matmul_task, separable, twin_layers, weights
 
 import tensmith as ts
 from tensmith import autotune, ops
-from tensmith.autotune.measure import measuring
+from tensmith.autotune.measure import open_measurer
 from tensmith.measuring.race import difference
 from tensmith.measuring.workers import Workers
 
 
 def test_every_kind_of_failure_becomes_a_trial_and_the_rest_go_on():
     choices, builder = sabotaged(task := matmul_task())
-    with measuring(autotune.measure_option(builder, autotune.LocalRunner(timeout=2, repeat=2))) as measurer:
+    with open_measurer(autotune.measure_option(builder, autotune.LocalRunner(timeout=2, repeat=2))) as measurer:
         trials = measurer.measure(task, choices)
     assert [trial.error for trial in trials] == ERRORS
     assert "a bug in a kernel" in trials[1].message and "Segmentation" in trials[3].message
@@ -36,8 +36,8 @@ def test_what_a_worker_could_not_unpickle_is_not_replaced_by_what_it_had():
 def test_a_flush_comes_after_every_input_but_the_first():
     with ts.GraphBuilder() as builder:
         graph = builder.finish([ops.matmul(builder.input("a", (8, 16)), builder.input("b", (16, 24)))])
-    cut = matmul_task(graph).cut.flushing
-    before = cut.graph.nodes[: cut.timed.start]
+    excerpt = matmul_task(graph).excerpt.flushing
+    before = excerpt.graph.nodes[: excerpt.timed.start]
     assert [node.inputs[0].name for node in before] == ["x1", "ballast", "x0"]
     assert before[1].inputs[0].type.size * 4 >= min(TARGET.l3 + TARGET.cores * TARGET.l2, 256 << 20)
 
@@ -61,7 +61,7 @@ def test_chains_subgraphs_and_open_sizes_are_measured_with_every_option(tmp_path
     tasks += autotune.extract_from_program(branching(), target=TARGET, sizes=[{"length": 5}, {"batch": 3}])
     assert {"chain", "conv", "matmul", "softmax"} <= {task.workload.op for task in tasks}
     options = {"number": 2, "repeat": 1, "cooldown_interval": 0.001, "enable_cpu_cache_flush": True}
-    with measuring(autotune.measure_option(runner=autotune.LocalRunner(f_preproc="mark", **options))) as measurer:
+    with open_measurer(autotune.measure_option(runner=autotune.LocalRunner(f_preproc="mark", **options))) as measurer:
         trials = [trial for task in tasks for trial in autotune.RandomTuner(task).step(measurer, 2)]
     assert [trial.error for trial in trials] == [None] * 2 * len(tasks) == [None for _ in marks.read_text()]
     assert next(trial.setting.sizes for trial in trials if trial.setting.workload.op == "matmul") == ((5,), (384,))
@@ -71,17 +71,17 @@ def test_a_scalar_result_has_a_reference():
     with ts.GraphBuilder() as builder:
         graph = builder.finish([ops.reduce("add", builder.input("x", (9,)), [0], keepdims=False)])
     (task,) = autotune.extract_from_program(graph)
-    feeds = task.cut.feeds({})
-    np.testing.assert_allclose(task.cut.reference(feeds), [feeds["x0"].sum()], rtol=1e-5)
+    feeds = task.excerpt.feeds({})
+    np.testing.assert_allclose(task.excerpt.reference(feeds), [feeds["x0"].sum()], rtol=1e-5)
 
 
 def test_the_reference_is_the_plain_definition_in_the_models_layout():
     (task,) = autotune.extract_from_program(separable(), ops=["chain"])
-    feeds = task.cut.feeds({})
+    feeds = task.excerpt.feeds({})
     first, second = (node.inputs[1].data for node in task.anchors[0])
     wide = np.pad(np.maximum(np.einsum("oc,chw->ohw", first[:, :, 0, 0], feeds["x0"][0]), 0), [(0, 0), (1, 1), (1, 1)])
     expected = np.einsum("chwij,cij->chw", np.lib.stride_tricks.sliding_window_view(wide, (3, 3), (1, 2)), second[:, 0])
-    reference = task.cut.reference(feeds)
+    reference = task.excerpt.reference(feeds)
     assert len(reference) > 100 and {0, 13} <= set(feeds["points"][3, :100])
     np.testing.assert_allclose(reference, expected[None][tuple(feeds["points"][:, : len(reference)])], atol=1e-5)
 

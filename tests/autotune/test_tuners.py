@@ -40,7 +40,7 @@ class Plain(Bowl):
 
 @pytest.fixture(autouse=True)
 def made_up_costs(monkeypatch):
-    monkeypatch.setattr("tensmith.autotune.tuners.base.measuring", lambda option: nullcontext(Bowl()))
+    monkeypatch.setattr("tensmith.autotune.tuners.base.open_measurer", lambda option: nullcontext(Bowl()))
 
 
 def tuned(kind, n_trial, task=TASK, seed=0, history=(), **options):

@@ -28,7 +28,7 @@ from tunable import changed, twin_layers
 
 import tensmith as ts
 from tensmith import autotune, te
-from tensmith.autotune.measure import measuring
+from tensmith.autotune.measure import open_measurer
 from tensmith.autotune.record import Trial, Verdict, load_from_file
 from tensmith.cli import main
 from tensmith.cluster.remote import list_devices
@@ -229,7 +229,7 @@ def test_weights_travel_once(cluster, monkeypatch):
     runner = autotune.RPCRunner("old", cluster.address, repeat=1)
     task = task_for(runner, twin_layers(rows=8, width=1024))
     for rows in (1001, 1003):
-        with measuring(autotune.measure_option(autotune.LocalBuilder(n_parallel=1), runner)) as measurer:
+        with open_measurer(autotune.measure_option(autotune.LocalBuilder(n_parallel=1), runner)) as measurer:
             trials = measurer.measure(task, [changed(task.default, task_rows=rows + more) for more in range(2)])
         assert [trial.error for trial in trials] == [None] * 2
     assert 4 << 20 < sent[0] < 5 << 20 and sent[1] < 1 << 19
@@ -260,7 +260,7 @@ def test_a_worker_that_falls_silent_or_is_paused_is_given_up(cluster, guest, mon
     only = guest("--key", "only")
     with autotune.RPCRunner("only", cluster.address).connect() as device, monkeypatch.context() as patch:
         patch.setattr("tensmith.cluster.roster._MOST_SILENT_POLLS", 3)
-        patch.setattr("tensmith.cluster.fleet._REJOIN_SECONDS", 0.5)
+        patch.setattr("tensmith.cluster.pools._REJOIN_SECONDS", 0.5)
         if is_paused:
             with Client(cluster.address, set_as_default=False) as client:
                 client.run(pause)
@@ -309,7 +309,7 @@ def test_candidates_that_crash_or_hang_cost_no_device_and_no_builder(cluster, gu
     builder = guest("--build")
     runner = autotune.RPCRunner("pair", cluster.address, timeout=2, repeat=1)
     choices, local = sabotaged(task := task_for(runner))
-    with measuring(autotune.measure_option(local, runner)) as measurer:
+    with open_measurer(autotune.measure_option(local, runner)) as measurer:
         assert [trial.error for trial in measurer.measure(task, choices)] == ERRORS
     assert psutil.Process(builder.pid).children()  # it was the one that built
     assert [x.key for x in list_devices(cluster.address)] == ["old", "pair", "pair", "tensmith-build"]

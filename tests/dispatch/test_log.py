@@ -195,6 +195,14 @@ def test_what_is_no_source_of_records_is_refused(source):
         log.load(source)
 
 
+def test_pruning_reaches_the_disk_before_it_replaces_the_log(task, tmp_path, monkeypatch):
+    log.append(path := tmp_path / "log", [trial_of(task, 0.9, rows=4), trial_of(task, 0.8, rows=2)])
+    before, seen = path.read_bytes(), []
+    monkeypatch.setattr("os.fsync", lambda _: seen.append(path.read_bytes()))
+    assert len(log.pick_best([], path)) == 1
+    assert seen == [before] != [path.read_bytes()]
+
+
 def test_picking_keeps_the_best_of_each_setting_and_the_last_verdict(path):
     task = matmul_task()
     best, alone = trial_of(task, 0.8, rows=2), trial_of(task, 1, {"threads": 7})

@@ -152,8 +152,8 @@ def test_the_tuner_measures_and_checks_implementations_in_its_workers(matmul):
 
 def test_tune_finds_an_operators_better_implementation(tmp_path, monkeypatch):
     """The run ends when both are measured, long before its budget, which only a very slow machine would need."""
-    monkeypatch.setattr("tensmith.autotune.finals._LONGEST_TIMING", 0.1)
-    monkeypatch.setattr("tensmith.autotune.finals._LONGEST_COMPARISON", 0.1)
+    monkeypatch.setattr("tensmith.autotune.verifier._LONGEST_TIMING", 0.1)
+    monkeypatch.setattr("tensmith.autotune.verifier._LONGEST_COMPARISON", 0.1)
 
     def product(a, b, repeats):
         k, r = te.reduce_axis((0, 64)), te.reduce_axis((0, repeats))

@@ -11,7 +11,7 @@ from te_cases import arrays_for, product
 import tensmith as ts
 from tensmith import autotune, te
 from tensmith.autotune import ApplyConfig, Choice
-from tensmith.autotune.measure import measuring
+from tensmith.autotune.measure import open_measurer
 
 
 @autotune.template("tests/product")
@@ -79,7 +79,7 @@ def test_every_tuner_tunes_a_template_and_its_log_is_applied(tmp_path):
     task, log = autotune.task.create("tests/product", args=(12, 64, 16)), tmp_path / "log.jsonl"
     option = autotune.measure_option(autotune.LocalBuilder(n_parallel=1), autotune.LocalRunner(repeat=1))
     logged = autotune.callback.log_to_file(log)
-    with measuring(option) as measurer:
+    with open_measurer(option) as measurer:
         for kind in ["GridSearchTuner", "RandomTuner", "GATuner", "XGBTuner", "BayesianTuner"]:
             tuner = getattr(autotune, kind)(task)
             tuner.load_history(log)

@@ -23,8 +23,8 @@ from tensmith.dispatch import (
     apply_history_best,
     clear_fallback_cache,
 )
+from tensmith.schedules.entities import AnnotateEntity, OtherOptionEntity, ReorderEntity, SplitEntity
 from tensmith.schedules.implementations import get_config
-from tensmith.schedules.knobs import AnnotateEntity, OtherOptionEntity, ReorderEntity, SplitEntity
 from tensmith.schedules.templates import dispatcher, template
 from tensmith.timing import register_func
 

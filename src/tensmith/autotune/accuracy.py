@@ -1,12 +1,11 @@
-"""Holds the outputs of a whole build against those of the untuned fp32 one."""
+"""Checks the outputs of a whole build against those of the untuned fp32 one."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,11 +20,7 @@ from tensmith.graph.rewrite import Site, rewrite
 from tensmith.ops.packed import PackedMatmul
 from tensmith.ops.quantization import saturated
 from tensmith.passes.match import is_call
-from tensmith.runtime.artifact import TensorSpec
-from tensmith.runtime.checks import check_names
 from tensmith.runtime.executable import Feeds
-
-Samples = Feeds | Iterable[Any]
 
 _ROUNDING = 1e-3  # of the largest output: other orders of summation add up over the layers
 _LEEWAY = 1.5  # over the error of the defaults, where a build is narrower than fp32 or quantises
@@ -74,7 +69,10 @@ def _reference(untuned: Build) -> Build:
 
 
 class SameOutputs:
-    """Tuning may not cost accuracy. Only floats that repeat are compared, since an index may follow from a near tie."""
+    """The check for tuning without a tolerance, which may not cost accuracy.
+
+    It compares only float outputs that are the same on every run, since an index may follow from a near tie.
+    """
 
     seconds = 0.0  # one run, which is nothing beside a build
 
@@ -94,7 +92,11 @@ class SameOutputs:
 
 
 class WithinTolerance:
-    """Every other sample is held out. One on which a build fails has steered the search, and is held out no longer."""
+    """The check for tuning to a tolerance.
+
+    Every other sample is held out, to tell the error on new inputs. Once a build fails on one, that sample has steered
+    the search and is held out no longer.
+    """
 
     def __init__(self, untuned: Build, samples: Sequence[Feeds], tolerance: float) -> None:
         begun, self._samples, self._tolerance = time.monotonic(), samples, tolerance
@@ -125,26 +127,3 @@ class WithinTolerance:
             outputs = build.run(self._samples[number])
             errors[number] = max(map(relative_error, outputs, self._expected[number]), default=0.0)
         return errors[number]
-
-
-def sample_feeds(samples: Samples, specs: Sequence[TensorSpec]) -> list[Feeds]:
-    """One sample or several, each of them inputs by name, by position, or bare if there is just one."""
-    is_single = isinstance(samples, Mapping | str) or hasattr(samples, "shape") or not isinstance(samples, Iterable)
-    found = [feeds for sample in ([samples] if is_single else samples) for feeds in _unstacked(sample, specs)]
-    if not found:
-        raise InputError("samples is empty: give real inputs to measure the error on")
-    return found
-
-
-def _unstacked(sample: Any, specs: Sequence[TensorSpec]) -> list[Feeds]:
-    """Arrays that all have one more axis than the model's inputs are a stack of samples."""
-    if not isinstance(sample, Mapping):
-        arrays = sample if isinstance(sample, tuple | list) else [sample]
-        if len(arrays) != len(specs):
-            raise InputError(f"a sample has {len(arrays)} inputs, but the model takes {len(specs)}")
-        sample = {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
-    check_names(specs, sample)
-    counts = {len(x) if getattr(x := sample[spec.name], "ndim", 0) == len(spec.shape) + 1 else None for spec in specs}
-    if len(counts) != 1 or (count := counts.pop()) is None:
-        return [sample]
-    return [{name: x[number] for name, x in sample.items()} for number in range(count)]

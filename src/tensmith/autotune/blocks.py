@@ -1,4 +1,4 @@
-"""The parts of a model whose time can be told apart, and what flows between them."""
+"""The parts of a model whose time can be told apart: layers, and blocks of equal layers."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from tensmith.plan.sites import Site
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One group; or a run of groups that may be chained, and then the chain's task and site come first."""
+    """One group of a Plan; or a run of groups that may be chained, and then the chain's task and site come first."""
 
     tasks: tuple[Task, ...]
     sites: tuple[Site, ...]  # one for each task
 
     @cached_property
     def groups(self) -> list[Group]:
-        """As the defaults make them."""
+        """Its groups under the default configs."""
         return [group for step in self.sites[0].steps(self.tasks[0].default) for group in step.groups]
 
     @property
@@ -45,7 +45,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Block:
-    """Layers with the same tasks."""
+    """Layers with the same tasks, such as the repeats of one convolution."""
 
     layers: tuple[Layer, ...]
 

@@ -16,7 +16,7 @@ from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import Array
 from tensmith.graph import Graph, Node
 from tensmith.measuring.device import HERE, Device
-from tensmith.measuring.turns import Entrant, runs_in_turn, take_turns
+from tensmith.measuring.turns import TimedModel, runs_in_turn, take_turns
 from tensmith.plan import make_plan
 from tensmith.runtime.executable import Feeds
 from tensmith.target import Target
@@ -33,18 +33,21 @@ class Build:
         with ApplyChoices(choices):
             self.plan = make_plan(graph, target)
         self.artifact = compiler.build(graph, self.plan)
-        self.entrant = Entrant(self.artifact, target.cores)
-        device.call(Entrant.load, self.entrant)  # so that the way to the device counts in what a build costs
+        self.model = TimedModel(self.artifact, target.cores)
+        device.call(TimedModel.load, self.model)  # so that the way to the device counts in what a build costs
         self.seconds = time.monotonic() - begun
 
     def run(self, feeds: Feeds) -> list[Array]:
-        return self.device.call(partial(Entrant.run, inputs=feeds), self.entrant)
+        return self.device.call(partial(TimedModel.run, inputs=feeds), self.model)
 
     def timing_inputs(self, inputs: Feeds | None, sizes: Mapping[str, int] | None) -> Feeds:
-        return self.device.call(partial(Entrant.timing_inputs, inputs=inputs, sizes=sizes), self.entrant)
+        return self.device.call(partial(TimedModel.timing_inputs, inputs=inputs, sizes=sizes), self.model)
 
     def seconds_in(self, parts: Sequence[Iterable[Sequence[Node]]], times: Array) -> Array:
-        """Turns the last axis of `times` from kernels to parts: anchors, by site. A chain's share its time evenly."""
+        """Turns the last axis of `times` from this build's kernels to `parts`.
+
+        A part is a list of sites, and a site a list of anchors. The anchors of a chain share its time evenly.
+        """
         clocks = [number for number, kernel in enumerate(self.artifact.kernels) if kernel.config]
         steps = zip(clocks, kernel_steps(self.graph, self.plan.steps), strict=True)
         owned = {anchor: (clock, 1 / len(anchors)) for clock, (_, anchors) in steps for anchor in anchors}
@@ -57,9 +60,9 @@ class Build:
 
 
 def alternate(builds: Sequence[Build], feeds: Sequence[Feeds], seconds: float, rounds: int) -> dict[Build, Array]:
-    """Times by round, size and kernel, over at least so many seconds and rounds."""
+    """Each build's seconds by round, size and kernel, over at least so many seconds and rounds."""
     turns = partial(take_turns, feeds=feeds, seconds=seconds, rounds=rounds)
-    return dict(zip(builds, builds[0].device.call(turns, [build.entrant for build in builds]), strict=True))
+    return dict(zip(builds, builds[0].device.call(turns, [build.model for build in builds]), strict=True))
 
 
 def turn_seconds(times: Array) -> float:

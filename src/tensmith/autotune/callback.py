@@ -10,16 +10,17 @@ from tensmith.dispatch import log
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
 from tensmith.reports import milliseconds, printable
+from tensmith.runtime.files import File
 
 
-def log_to_file(path: log.File) -> Callback:
+def log_to_file(path: File) -> Callback:
     """Appends every trial to a log. To go on from that log, pass it to the tuner's `load_history`."""
     log.open_log(path)
     return lambda tuner, choices, trials: log.append(path, trials)
 
 
 class ProgressBar:
-    """On standard error."""
+    """A callback that shows the trials so far and the best time, on standard error."""
 
     def __init__(self, total: int, prefix: str = "") -> None:
         from rich.console import Console  # slow to load

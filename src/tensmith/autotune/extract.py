@@ -12,10 +12,10 @@ from tensmith import compiler, ops, sources
 from tensmith.autotune.task import Sizes, Task, checked_sizes, extract_tasks
 from tensmith.dispatch import log
 from tensmith.dispatch.autotvm import AutoTVMRecord, AutoTVMWorkload
-from tensmith.dispatch.context import logger, summary
 from tensmith.errors import ModelError
 from tensmith.graph import GraphBuilder, Value, constant
 from tensmith.graph.shapes import Shapes
+from tensmith.messages import first_few, logger
 from tensmith.ops.windows import Window
 from tensmith.target import Target, get_target
 
@@ -59,7 +59,7 @@ def extract_from_autotvm(
                 skipped.append(workload)
         graph = builder.finish(outputs)
     if skipped:
-        logger.warning("these workloads cannot become tasks: %s", summary(skipped))
+        logger.warning("these workloads cannot become tasks: %s", first_few(skipped))
     return extract_from_program(graph, target=target, threads=threads, ops=("conv", "matmul"))
 
 

@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from tensmith.autotune.cut import Cut
+from tensmith.arguments import check_amount
+from tensmith.autotune.excerpt import Excerpt
 from tensmith.autotune.runners import LocalBuilder, LocalRunner, RPCRunner
 from tensmith.autotune.task import Task
+from tensmith.cache_sweep import sweep_artifact
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import InputError, TensmithError
 from tensmith.kernels.registry import with_registered
 from tensmith.measuring.device import HERE, Device
-from tensmith.measuring.race import Course, Result, race
+from tensmith.measuring.race import Result, Setup, race
 from tensmith.measuring.workers import Failure, Pool, Workers
 from tensmith.runtime.artifact import Artifact
-from tensmith.timing import check_duration, sweep_artifact
 
 _HEAT = 6  # candidates that race the default together
 _LONGEST_MESSAGE = 300
@@ -42,8 +43,11 @@ def measure_option(builder: LocalBuilder | str = "local", runner: LocalRunner | 
 
 
 def option_for(budget: float, cluster: Any = None, key: str | None = None) -> MeasureOption:
-    """A stuck candidate must not cost much of the budget. `cluster` is a scheduler's address or a Dask client."""
-    check_duration("budget", budget)
+    """Options whose timeouts keep a stuck candidate from costing much of the budget.
+
+    `cluster` is a scheduler's address or a Dask client.
+    """
+    check_amount("budget", budget)
     limit = max(5.0, budget / 20)
     if cluster is None and key is None:
         return MeasureOption(LocalBuilder(timeout=limit), LocalRunner(timeout=limit))
@@ -52,7 +56,7 @@ def option_for(budget: float, cluster: Any = None, key: str | None = None) -> Me
 
 
 @contextmanager
-def measuring(option: MeasureOption) -> Iterator[Measurer]:
+def open_measurer(option: MeasureOption) -> Iterator[Measurer]:
     with ExitStack() as stack:
         remote = stack.enter_context(option.runner.connect()) if isinstance(option.runner, RPCRunner) else None
         runners = remote.runners if remote else stack.enter_context(Workers(1, "run"))
@@ -61,12 +65,16 @@ def measuring(option: MeasureOption) -> Iterator[Measurer]:
 
 
 class Measurer:
-    """A batch is divided into heats. Each runs on one device with the default, so its ratios hold on any."""
+    """Builds and times batches of choices.
+
+    A batch is divided into heats: a few candidates that race the default on one device. Their times are relative to the
+    default's, so heats on different devices can be compared.
+    """
 
     def __init__(self, option: MeasureOption, builders: Pool, runners: Pool, device: Device) -> None:
         self._builder, self._runner, self._builders, self._runners = option.builder, option.runner, builders, runners
         self.device = device  # where whole models run
-        self._courses: dict[Task, Course] = {}
+        self._setups: dict[Task, Setup] = {}
 
     @property
     def _overlaps(self) -> bool:
@@ -83,45 +91,45 @@ class Measurer:
         return max(_HEAT * self._most_heats, 2 * self._builders.size)
 
     def measure(self, task: Task, choices: Sequence[Choice]) -> list[Trial]:
-        """A trial for each choice, all of them valid. If the default itself fails, only a trial that says so."""
+        """A trial for each of these valid choices. If the default itself fails, only a trial that says so."""
         others = [choice for choice in choices if choice != task.default]
-        if task in self._courses:
+        if task in self._setups:
             built = self._build(task, others)
         else:
             self.device.check(task.target)
             built = self._build(task, [task.default, *others])
-            course = default if isinstance(default := next(built)[1], Failure) else self._course(task, default)
-            if isinstance(course, Failure):
-                return [_trial(task, task.default, course)]
-            self._courses[task] = course
-        first, outcomes = self._race(self._courses[task], built, len(others))
+            setup = default if isinstance(default := next(built)[1], Failure) else self._setup(task, default)
+            if isinstance(setup, Failure):
+                return [_trial(task, task.default, setup)]
+            self._setups[task] = setup
+        first, outcomes = self._race(self._setups[task], built, len(others))
         if isinstance(first, Failure):
             return [_trial(task, task.default, first)]
         return [_trial(task, choice, outcomes.get(choice, first)) for choice in choices]
 
-    def _cut(self, task: Task) -> Cut:
-        return task.cut.flushing if self._runner.enable_cpu_cache_flush and not task.target.gpu else task.cut
+    def _excerpt(self, task: Task) -> Excerpt:
+        return task.excerpt.flushing if self._runner.enable_cpu_cache_flush and not task.target.gpu else task.excerpt
 
     def _build(self, task: Task, choices: list[Choice]) -> Iterator[tuple[Choice, Artifact | Failure]]:
-        cut, build = self._cut(task), with_registered(self._builder.build)
+        excerpt, build = self._excerpt(task), with_registered(self._builder.build)
         at_once = max(_HEAT, 2 * self._builders.size) if self._overlaps else len(choices) + 1
         for start in range(0, len(choices), at_once):
             some = choices[start : start + at_once]
-            yield from zip(some, self._builders.map(build, cut.graph, map(cut.plan, some)), strict=True)
+            yield from zip(some, self._builders.map(build, excerpt.graph, map(excerpt.plan, some)), strict=True)
 
-    def _course(self, task: Task, default: Artifact) -> Course | Failure:
-        feeds, runner, timed = tuple(map(task.cut.feeds, task.sizes)), self._runner, self._cut(task).timed
+    def _setup(self, task: Task, default: Artifact) -> Setup | Failure:
+        feeds, runner, timed = tuple(map(task.excerpt.feeds, task.sizes)), self._runner, self._excerpt(task).timed
         try:
-            reference = tuple(map(task.cut.reference, feeds)) if runner.check_correctness else None
+            reference = tuple(map(task.excerpt.reference, feeds)) if runner.check_correctness else None
         except TensmithError as error:
             return Failure("run", f"made-up inputs and sizes do not suit it: {error}")
         caches = task.footprint, None if task.target.gpu else sweep_artifact(task.target)
-        return Course(default, timed, feeds, reference, task.tolerance, *caches, runner.timing(), runner.repeat)
+        return Setup(default, timed, feeds, reference, task.tolerance, *caches, runner.timing(), runner.repeat)
 
     def _race(
-        self, course: Course, built: Iterator[tuple[Choice, Artifact | Failure]], count: int
+        self, setup: Setup, built: Iterator[tuple[Choice, Artifact | Failure]], count: int
     ) -> tuple[Outcome, dict[Choice, Outcome]]:
-        """The default's outcome, and those of the `count` that are being built."""
+        """The default's outcome, and that of each of the `count` choices that `built` gives."""
         outcomes: dict[Choice, Outcome] = {}
         heats: list[dict[Choice, Artifact]] = []
 
@@ -132,20 +140,20 @@ class Measurer:
                 heats.append({choice: x for choice, x in entries.items() if isinstance(x, Artifact)})
                 yield list(heats[-1].values())
 
-        results = self._runners.map(race, course, line_up(min(self._most_heats, count // 2) or 1))
+        results = self._runners.map(race, setup, line_up(min(self._most_heats, count // 2) or 1))
         for heat, result in zip(heats, results, strict=True):
-            default, *rest = self._one_by_one(course, list(heat.values())) if isinstance(result, Failure) else result
+            default, *rest = self._one_by_one(setup, list(heat.values())) if isinstance(result, Failure) else result
             if isinstance(default, Failure):
                 break
             outcomes |= zip(heat, rest, strict=True)
         return default, outcomes
 
-    def _one_by_one(self, course: Course, artifacts: list[Artifact]) -> list[Outcome]:
-        """One of a heat took its process down, so each runs again alone to find out which."""
-        (default,) = self._runners.map(race, course, [list[Artifact]()])
+    def _one_by_one(self, setup: Setup, artifacts: list[Artifact]) -> list[Outcome]:
+        """After a heat took its process down, each of its candidates runs alone, to find out which did."""
+        (default,) = self._runners.map(race, setup, [list[Artifact]()])
         if isinstance(default, Failure):
             return [default]
-        alone = self._runners.map(race, course, [[artifact] for artifact in artifacts])
+        alone = self._runners.map(race, setup, [[artifact] for artifact in artifacts])
         return [*default, *(x if isinstance(x, Failure) else x[1] for x in alone)]
 
 

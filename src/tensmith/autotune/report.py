@@ -14,10 +14,10 @@ import numpy as np
 
 from tensmith.autotune.blocks import Block
 from tensmith.autotune.results import Gain, Roof, Tuning
-from tensmith.dispatch.log import File
 from tensmith.errors import InputError
 from tensmith.kernels.base import likely_size
 from tensmith.reports import milliseconds
+from tensmith.runtime.files import File
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

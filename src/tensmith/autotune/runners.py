@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from tensmith import compiler
+from tensmith.arguments import check_amount, check_count
 from tensmith.errors import InputError
 from tensmith.graph import Graph
 from tensmith.measuring.device import HERE
@@ -15,7 +16,7 @@ from tensmith.measuring.workers import time_limit
 from tensmith.plan import Plan
 from tensmith.runtime.artifact import Artifact
 from tensmith.target import Target, available_cores
-from tensmith.timing import Timing, check_count, check_duration
+from tensmith.timing import Timing
 
 if TYPE_CHECKING:
     from tensmith.cluster.remote import RemoteDevice
@@ -32,7 +33,7 @@ class LocalBuilder:
     build_func: Callable[[Graph, Plan], Artifact] = compiler.build
 
     def __post_init__(self) -> None:
-        check_duration("timeout", self.timeout)
+        check_amount("timeout", self.timeout)
         check_count("n_parallel", self.n_parallel)
 
     def build(self, graph: Graph, plan: Plan) -> Artifact:
@@ -60,7 +61,7 @@ class LocalRunner(Timing):
 
 @dataclass(frozen=True)
 class _Destination:
-    """A base of its own, because arguments are ordered by the first class that names them."""
+    """RPCRunner's own fields. They are in a base class so that they come before LocalRunner's as arguments."""
 
     key: str
     host: str | None = None  # of the scheduler, or its whole address

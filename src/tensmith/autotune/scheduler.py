@@ -21,6 +21,8 @@ _QUICKEST_TRIAL = 0.02  # seconds
 
 @dataclass
 class _Account:
+    """What has been spent on one task, and what more trials may bring."""
+
     tuner: Tuner
     untuned: float  # seconds in one run of the model
     room: float  # the part of that time that is not spent at the peak
@@ -29,6 +31,7 @@ class _Account:
     is_open: bool = True
 
     def seconds(self, without_last: int = 0) -> float:
+        """The task's time in the model with its best trial, leaving out the last few if asked."""
         trials = list(self.tuner.trials.values())
         return self.untuned * min([1.0, *(trial.score for trial in trials[: max(0, len(trials) - without_last)])])
 
@@ -46,11 +49,16 @@ class _Account:
 
 
 def _room(flops: float, possible: float) -> float:
-    """The count says little of a kernel that is bound by memory, or that passes the peak by doing less arithmetic."""
+    """The part of a task's time that tuning might save, from its operations and those possible in that time.
+
+    The count says little of a kernel that is bound by memory, or that passes the peak by doing less arithmetic.
+    """
     return min(max(1 - flops / possible, _LEAST_ROOM), _USUAL_ROOM) if flops < possible else _USUAL_ROOM
 
 
 class Scheduler:
+    """Gives each batch of trials to the task that promises the most gain for a second of tuning."""
+
     def __init__(self, tuners: Sequence[Tuner], parts: Array, totals: Array, peak: float) -> None:
         """The untuned model's seconds: `parts` by size and task, and `totals` by size. `peak` is in FLOP/s."""
         self.untuned = float(totals.mean())
@@ -81,6 +89,6 @@ class Scheduler:
             yield trials
 
     def _trial_seconds(self, account: _Account) -> float:
-        """The average over all tasks stands in until the task has a record of its own."""
+        """What one of the task's trials costs. The average over all tasks stands in until it has had a few."""
         average = (sum(x.spent for x in self._accounts) + 0.2) / (sum(x.measured for x in self._accounts) + 1)
         return max((account.spent + average * _HEAD_START) / (account.measured + _HEAD_START), _QUICKEST_TRIAL)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensmith.autotune.cut import Cut
+from tensmith.autotune.excerpt import Excerpt
 from tensmith.dispatch.context import FallbackContext
 from tensmith.dispatch.records import FP32, Machine, Setting
 from tensmith.dispatch.space import ConfigSpace
@@ -60,7 +60,7 @@ class Task:
 
     @cached_property
     def config_space(self) -> ConfigSpace:
-        """A build's defaults are for typical sizes. Those for the sizes that are measured follow them."""
+        """Its first defaults are a build's, for typical sizes. Those for the sizes that are measured follow them."""
         measured = self.sizes if any(self.setting.sizes) else ()
         return ConfigSpace(space for sizes in (None, *measured) for space in self.sites[0].spaces(sizes))
 
@@ -70,18 +70,18 @@ class Task:
 
     @cached_property
     def anchors(self) -> tuple[tuple[Node, ...], ...]:
-        """For each site, those of the groups that are timed with it."""
+        """For each site, the anchors of the groups that are timed with it."""
         return tuple(site.anchors(self.default) for site in self.sites)
 
     @property
     def flops(self) -> float:
-        """Of the plain algorithm, at all its sites together, averaged over the sizes."""
+        """Operations of the plain algorithm at all its sites together, averaged over the sizes."""
         total = sum(node.op.flops(*(x.type for x in node.inputs)) for anchors in self.anchors for node in anchors)
         return sum(likely_size(total, sizes) for sizes in self.sizes) / len(self.sizes)
 
     @property
     def flop(self) -> float:
-        """At one of its sites."""
+        """The operations at one site, under AutoTVM's name."""
         return self.flops / self.count
 
     @property
@@ -90,14 +90,14 @@ class Task:
         return max(_TOLERANCES[precision] for precision in (FP32, *self.target.precisions))
 
     def precision_of(self, choice: Choice) -> str:
-        """Of a valid choice. A chain leaves it to its groups."""
+        """The precision that a valid choice multiplies in. A chain leaves that to its groups."""
         if self.is_chain:
             return FP32
         return instantiate(problem_of(_anchor(self.sites[0]), self.target), choice).precision
 
     @cached_property
-    def cut(self) -> Cut:
-        return Cut(self.sites[0], self.default)
+    def excerpt(self) -> Excerpt:
+        return Excerpt(self.sites[0], self.default)
 
     def steps(self, choice: Choice) -> tuple[Step, ...] | None:
         """What the choice comes to in a Plan, or None if it is not valid."""
@@ -142,7 +142,7 @@ def checked_sizes(sizes: Sizes | Sequence[Sizes] | None) -> list[Sizes]:
 def extract_tasks(
     graph: Graph, target: Target, sizes: Sequence[Sizes], ops: Collection[str] | None = None
 ) -> list[Task]:
-    """From a simplified graph, in the order that they first run."""
+    """The tasks of a simplified graph, in the order that they first run."""
     values = tuple(likely_sizes(graph, x) for x in sizes)
     found: dict[Setting, list[Site]] = {}
     for site in _sites(graph, target):
@@ -159,7 +159,7 @@ def extract_tasks(
 
 
 def _sites(graph: Graph, target: Target) -> Iterator[Site]:
-    """Those that have a definition to check against. A group that runs in a chain is measured in that chain."""
+    """The sites that have a definition to check against. A group that runs in a chain is measured in that chain."""
     with FallbackContext(silent=True):
         plan, sites = plan_and_sites(graph, target)
     steps = {anchor: step for step, anchors in kernel_steps(graph, plan.steps) for anchor in anchors}
@@ -185,7 +185,7 @@ def kernel_steps(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[Step, li
 
 
 def _footprint(graph: Graph, sizes: Mapping[Symbol, int]) -> int:
-    """The weights, but for tables that are only looked into; and the activations, which reuse two or so buffers."""
+    """The bytes that one run goes through: the weights, except tables that are only looked into, and two buffers."""
     nodes = list(graph.walk())
     weights = {x: x.data.nbytes for n in nodes if n.op.kind != Kind.GATHER for x in n.inputs if x.data is not None}
     activations = (likely_size(x.type.size, sizes) * x.dtype.size for node in nodes for x in node.outputs)

@@ -48,7 +48,7 @@ def join(
 
 
 def _own_address(scheduler: str, listen: str | None) -> str:
-    """The scheduler connects to it. Unless told otherwise, it is on the one interface that leads there."""
+    """Where this worker listens for the scheduler: unless told otherwise, on the one interface that leads there."""
     scheme, host, _ = split(scheduler)
     _, host, port = split(listen) if listen else (scheme, get_ip(host), None)
     check_private("this worker", address := f"{scheme}://{unparse_host_port(host, port or 0)}")

@@ -24,6 +24,8 @@ _MARK_BITS = 11  # one line in 2,048 starts a chunk, which makes them about 128 
 
 
 class Parcel:
+    """An object, pickled and cut into `chunks` by name. `manifest` says how they go together again."""
+
     def __init__(self, content: object) -> None:
         arrays: list[memoryview] = []
 
@@ -48,7 +50,7 @@ def _chunks(data: memoryview) -> Iterator[memoryview]:
 
 @dataclass(frozen=True)
 class Sealed:
-    """A parcel's chunks, which turn into its content in the process that they are pickled for."""
+    """A parcel's chunks in order. Unpickling this gives the parcel's content, so only the child process opens it."""
 
     parts: Sequence[Sequence[bytes]]
 

@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from distributed import Client
 
-from tensmith.cluster.fleet import Devices, Fleet
+from tensmith.cluster.pools import DevicePool, RemotePool
 from tensmith.cluster.roster import Member, Roster, connect
 from tensmith.cluster.station import BUILD
 from tensmith.errors import ClusterError, RunError, TargetError
 from tensmith.measuring.device import Device
 from tensmith.measuring.workers import Failure, attempt
+from tensmith.messages import counted
 from tensmith.reports import DeviceStatus
 from tensmith.target import Target, get_target
 
@@ -26,8 +27,8 @@ class RemoteDevice(Device):
     def __init__(self, roster: Roster, key: str, priority: int, limit: int | None) -> None:
         members = _with_key(roster, key)
         self._key, self._target, self._memory = key, members[0].target, min(member.memory for member in members)
-        self.runners = Devices(roster, key, priority, limit, members[0])
-        self.builders = Fleet(roster, BUILD, priority) if roster.offering(BUILD) else None
+        self.runners = DevicePool(roster, key, priority, limit, members[0])
+        self.builders = RemotePool(roster, BUILD, priority) if roster.offering(BUILD) else None
 
     @property
     def memory(self) -> int:
@@ -66,7 +67,7 @@ class RemoteDevice(Device):
 
 
 def _named(target: Target) -> str:
-    return f"{target.name} with {target.cores} thread{'s' * (target.cores > 1)}"
+    return f"{target.name} with {counted(target.cores, 'thread')}"
 
 
 def _with_key(roster: Roster, key: str) -> list[Member]:

@@ -17,6 +17,7 @@ from distributed.utils import silence_logging_cmgr
 from tensmith.cluster import station
 from tensmith.cluster.security import JOIN_SECONDS, check_private, reach
 from tensmith.errors import ClusterError
+from tensmith.messages import logger
 from tensmith.target import Target
 
 POLL_SECONDS = 0.5
@@ -44,6 +45,8 @@ class Member:
 
 
 class Roster:
+    """The tuner's view of a cluster: which workers are there, what they are, and why some cannot be used."""
+
     def __init__(self, client: Client) -> None:
         if client.scheduler is None or client.asynchronous:
             raise ClusterError("the Dask client must be open, and not asynchronous")
@@ -78,6 +81,7 @@ class Roster:
         self.problems = {address: problem for address, problem in self.problems.items() if address in self.present}
 
     def offering(self, resource: str) -> list[Member]:
+        """The usable workers that have this resource: a device's key, or BUILD."""
         self.refresh()
         addresses = [address for address, worker in self.present.items() if worker["resources"].get(resource, 0) >= 1]
         if new := [address for address in addresses if address not in self._members and address not in self.problems]:
@@ -86,10 +90,10 @@ class Roster:
         return [self._members[address] for address in addresses if address in self._members]
 
     def warn(self, address: str, problem: str) -> None:
-        """Once for each worker."""
+        """Says that a worker is left out, but only once."""
         if (warning := f"the worker at {address} is left out: {problem}") not in self._warnings:
             self._warnings.add(warning)
-            logging.getLogger("tensmith").warning(warning)
+            logger.warning(warning)
 
     def resources(self) -> list[str]:
         return sorted({name for worker in self.present.values() for name in worker["resources"]})
@@ -114,7 +118,7 @@ class Roster:
             raise self.lost() from error
 
     async def _greet(self, addresses: list[str]) -> list[Any]:
-        """`run` does not wait behind a worker's tasks."""
+        """Each worker's description of itself, or the error that asking gave. `run` does not wait behind its tasks."""
 
         async def greet(address: str) -> Any:
             check_private("it", address)
@@ -149,7 +153,7 @@ def _problem(answer: Any) -> str | None:
 
 @contextmanager
 def connect(cluster: str | Client) -> Iterator[Roster]:
-    """To a scheduler's address; or through a client, which is left open."""
+    """The roster at a scheduler's address; or through the caller's client, which is left open."""
     if isinstance(cluster, Client):
         yield Roster(cluster)
         return

@@ -29,7 +29,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_private(what: str, address: str) -> None:
-    """Dask's TLS always asks both ends for a certificate."""
+    """Refuses an address that strangers could use. TLS is enough, since Dask's asks both ends for a certificate."""
     parts = urlsplit(address)
     if parts.scheme not in ("tls", "wss", "inproc") and not is_loopback(parts.hostname or ""):
         raise ClusterError(

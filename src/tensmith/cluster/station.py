@@ -71,7 +71,10 @@ class Station:
         return pickle.dumps(result, protocol=5)
 
     def _collect(self, request: Request) -> list[Sealed] | None:
-        """Those that have gone unused the longest make room."""
+        """Stores the request's chunks and gives its two parcels, or None if a chunk is missing.
+
+        The chunks that have gone unused the longest make room.
+        """
         for name, chunk in request.chunks.items():
             if name not in self._chunks:
                 self._chunks[name], self._room = chunk, self._room - len(chunk)
@@ -88,7 +91,10 @@ class Station:
         return self._chunks[name]
 
     def transition(self, key: object, start: str, finish: str) -> None:
-        """Dask cannot stop a task that nobody waits for any more, and it would keep others from the device."""
+        """Dask calls this as a task changes state.
+
+        One that nobody waits for is stopped, or it would hold the device.
+        """
         if (start, finish) == ("executing", "released"):
             with self._lock:
                 if child := self._running.get(key):
@@ -100,7 +106,7 @@ class Station:
 
 
 def station_of(worker: distributed.Worker, target: Target | None = None) -> Station:
-    """A worker gets one when it is first asked. Dask pauses a worker that nears its limit on memory."""
+    """The worker's Station, made when it is first asked for. It keeps within the worker's limit on memory."""
     if _PLUGIN not in worker.plugins:
         memory = worker.memory_manager.memory_limit or MEMORY_LIMIT  # the second heeds a container's
         worker.plugins[_PLUGIN] = Station(target or get_target(), memory)
@@ -109,7 +115,7 @@ def station_of(worker: distributed.Worker, target: Target | None = None) -> Stat
 
 
 def serve(request: Request) -> bytes | None:
-    """The task. Its result is pickled, or None if chunks are missing."""
+    """The task that Dask runs. Its result is pickled, or None if chunks are missing."""
     worker = distributed.get_worker()
     try:
         return station_of(worker).serve(worker.get_current_task(), request)
@@ -124,7 +130,10 @@ def versions() -> dict[str, str]:
 
 
 def describe(dask_worker: distributed.Worker) -> dict[str, Any]:
-    """Plain data, under this name and with this "versions" in every release, so that a mismatch can be explained."""
+    """The worker as plain data.
+
+    Every release keeps this function's name and the entry "versions", so that a mismatch can be explained.
+    """
     station = station_of(dask_worker)
     facts = {"machine": this_machine(), "memory": station.memory, "held": station.held()}
     return {"versions": versions(), "target": station.target.to_json(), **facts}

@@ -8,7 +8,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensmith.dispatch.records import a, list_of, number
+from tensmith.dispatch.json_fields import expect, list_of, number
 
 _ERRORS = [None, "invalid", "build", "build", "run", "wrong", "timeout", "timeout"]
 
@@ -45,24 +45,24 @@ def is_autotvm(data: dict[str, Any]) -> bool:
 def from_json(data: dict[str, Any]) -> AutoTVMRecord:
     """Raises KeyError or ValueError for what is not a record."""
     if "i" in data:  # the order of a task's arguments varies between files, and that of its workload does not
-        target, _, _, _, described, config = a(list, data["i"])
-        name, *arguments = a(list, described)
+        target, _, _, _, described, config = expect(list, data["i"])
+        name, *arguments = expect(list, described)
         tensors = [(x[:-1], x[-1]) for x in arguments if _is_described_tensor(x)]
         rest = [x for x in arguments if not _is_described_tensor(x)]
-        entities, result = a(dict, config)["e"], data["r"]
+        entities, result = expect(dict, config)["e"], data["r"]
     else:
-        target, name, arguments, _ = a(list, data["input"])
-        tensors = [(x[1], x[2]) for x in a(list, arguments) if _is_tagged_tensor(x)]
+        target, name, arguments, _ = expect(list, data["input"])
+        tensors = [(x[1], x[2]) for x in expect(list, arguments) if _is_tagged_tensor(x)]
         rest = [x for x in arguments if not _is_tagged_tensor(x)]
-        entities, result = a(dict, data["config"])["entity"], data["result"]
-    costs, code, *_ = a(list, result)
-    shapes = tuple((list_of(int, shape), a(str, dtype)) for shape, dtype in tensors)
+        entities, result = expect(dict, data["config"])["entity"], data["result"]
+    costs, code, *_ = expect(list, result)
+    shapes = tuple((list_of(int, shape), expect(str, dtype)) for shape, dtype in tensors)
     return AutoTVMRecord(
-        a(str, target),
-        AutoTVMWorkload(a(str, name), shapes, _frozen(rest)),
+        expect(str, target),
+        AutoTVMWorkload(expect(str, name), shapes, _frozen(rest)),
         " ".join(f"{knob}={json.dumps(value).replace(' ', '')}" for knob, _, value in list_of(list, entities)),
-        tuple(map(number, a(list, costs))),
-        _ERRORS[code] if 0 <= a(int, code) < len(_ERRORS) else "unknown",
+        tuple(map(number, expect(list, costs))),
+        _ERRORS[code] if 0 <= expect(int, code) < len(_ERRORS) else "unknown",
         json.dumps(data),
     )
 

@@ -19,7 +19,10 @@ SOURCE = "bundled"
 
 @cache
 def bundled_verdicts() -> dict[tuple[str, Machine], Verdict]:
-    """By graph and machine. Nobody asked for them, so they are used only on the very machine that verified them."""
+    """By graph and machine.
+
+    Users did not ask for them, so each applies only to the CPU and threads that verified it.
+    """
     verdicts = (x for x in log.load_from_file(FILE) if isinstance(x, Verdict))
     return {(verdict.graph, verdict.machine): verdict for verdict in verdicts}
 

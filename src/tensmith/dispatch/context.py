@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,8 @@ from typing import Any, Self, TypeVar, overload
 
 from tensmith.dispatch.workload import DEFAULT, Choice, Workload
 from tensmith.errors import ConfigError, InputError
+from tensmith.messages import first_few, logger
 from tensmith.target import Target, get_target
-
-logger = logging.getLogger("tensmith")
 
 T = TypeVar("T")
 Place = tuple[tuple[int, ...], str]  # a node, and what is chosen there: the name of its workload's operator
@@ -23,12 +21,14 @@ Place = tuple[tuple[int, ...], str]  # a node, and what is chosen there: the nam
 _stack: ContextVar[tuple[DispatchContext, ...]] = ContextVar("dispatch", default=())
 _last_resort: ContextVar[DispatchContext | None] = ContextVar("last resort", default=None)
 _asking: ContextVar[Query | None] = ContextVar("asking", default=None)  # what a build is waiting to have answered
-_MOST_LISTED = 3
 
 
 @dataclass(frozen=True)
 class Query:
-    """Only `workload` and `target` must match a record. The rest ranks records, or tells equal layers apart."""
+    """What a build asks the dispatch contexts for each node that has a config.
+
+    Only `workload` and `target` must match a record. The rest ranks records, or tells equal layers apart.
+    """
 
     workload: Workload
     target: Target
@@ -83,7 +83,7 @@ class DispatchContext:
 
 
 class BuiltinContext(DispatchContext):
-    """What the package's own contexts share: updates, and being asked as AutoTVM's are."""
+    """What the package's own contexts share: `update`, and AutoTVM's form of `query`."""
 
     def __init__(self) -> None:
         self._updates: dict[Workload | Place, dict[str | None, Choice]] = {}  # by a target's name, or None for all
@@ -93,7 +93,11 @@ class BuiltinContext(DispatchContext):
     @overload
     def query(self, query: str | Target, workload: object) -> Choice: ...
     def query(self, query: Any, workload: object = None) -> Iterator[Choice] | Choice:
-        """Given a target and a workload instead, just the first proposal, its own or that of a context around it."""
+        """Proposals for a Query.
+
+        Given AutoTVM's `(target, workload)` instead, it returns just the first proposal: its own, or that of a context
+        around it.
+        """
         if workload is None:
             return self._propose(query)
         asking, target, entered = _asking.get(), get_target(query), (_outermost, *_stack.get())
@@ -108,7 +112,10 @@ class BuiltinContext(DispatchContext):
         return choice
 
     def update(self, target: Any = None, workload: Any = None, choice: Any = None) -> None:
-        """Takes a target if it is for just one; a workload or a query's place; and a choice that outranks records."""
+        """Sets a choice that outranks the records: `update([target,] workload, choice)`.
+
+        A query's `place` may stand for the workload. Without a target, the choice is for all targets.
+        """
         if choice is None:
             workload, choice = None, workload
         if workload is None:
@@ -164,17 +171,17 @@ class FallbackContext(BuiltinContext):
         yield DEFAULT
 
     def clear_cache(self, target: object = None, workload: object = None) -> None:
-        """Takes a workload, alone or after a target. Its updates for all targets are forgotten, as is its report."""
+        """`clear_cache([target,] workload)` forgets the workload's updates, and that it was warned of."""
         self._updates.pop(key := _as_workload(workload or target), None)
         self._reported.discard(key)
 
     def report(self) -> None:
-        """A plain untuned build is nothing to warn of."""
+        """Warns of the workloads that no record covered, unless the build was given no records at all."""
         missed, self._missed = self._missed, {}
         new = [workload for workload in missed.copy() if workload not in self._reported]
         if new and not self.silent and any(context.minds_misses for context in _stack.get()):
             self._reported.update(new)
-            logger.warning("no record applies to these workloads, so they use their defaults: %s", summary(new))
+            logger.warning("no record applies to these workloads, so they use their defaults: %s", first_few(new))
 
 
 _outermost = FallbackContext()
@@ -185,7 +192,8 @@ def _active() -> tuple[DispatchContext, ...]:
 
 
 @contextmanager
-def _holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Sets the variable for the length of a block."""
     token = variable.set(value)
     try:
         yield
@@ -195,7 +203,7 @@ def _holding(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 def as_last_resort(context: DispatchContext | None) -> AbstractContextManager[None]:
     """Inside it, `context` is asked before a default is taken, unless a FallbackContext has been entered."""
-    return _holding(_last_resort, context)
+    return holding(_last_resort, context)
 
 
 def last_resort(query: Query) -> Iterable[Choice]:
@@ -219,6 +227,7 @@ def _as_choice(config: Any) -> Choice:
 
 
 def _proposals(context: DispatchContext, query: Query) -> Iterator[Choice]:
+    """What a context answers, as Choices that name their source, whichever form its `query` has."""
     ask: Callable[..., Any] = context.query
     if sum(x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD for x in signature(ask).parameters.values()) == 2:
         answer = ask(query.target, query.workload if query.key is None else query.key)
@@ -232,7 +241,7 @@ def _proposals(context: DispatchContext, query: Query) -> Iterator[Choice]:
 
 def choose(query: Query, check: Callable[[Choice], object]) -> Choice | None:
     """The first proposal, from the innermost context outwards, that passes `check`. None asks for the default."""
-    with _holding(_asking, query):
+    with holding(_asking, query):
         for context, choice in ((each, proposal) for each in _active() for proposal in _proposals(each, query)):
             if choice.is_fallback:
                 break
@@ -246,6 +255,7 @@ def choose(query: Query, check: Callable[[Choice], object]) -> Choice | None:
 
 
 def report() -> None:
+    """Tells every active context that a Plan is complete."""
     for context in _active():
         context.report()
 
@@ -253,8 +263,3 @@ def report() -> None:
 def clear_fallback_cache(target: object = None, workload: object = None) -> None:
     """`clear_cache` of the innermost FallbackContext."""
     next(context for context in _active() if isinstance(context, FallbackContext)).clear_cache(target, workload)
-
-
-def summary(items: Sequence[object]) -> str:
-    more = f"; and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return "; ".join(map(str, items[:_MOST_LISTED])) + more

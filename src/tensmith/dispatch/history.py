@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tensmith.dispatch import log
 from tensmith.dispatch.autotvm import AutoTVMRecord
-from tensmith.dispatch.context import BuiltinContext, DispatchContext, Place, Query, last_resort, logger, summary
+from tensmith.dispatch.context import BuiltinContext, DispatchContext, Place, Query, last_resort
 from tensmith.dispatch.records import MIXED, Machine, Trial, Verdict
 from tensmith.dispatch.workload import DEFAULT, Choice, Workload
 from tensmith.errors import RecordError
+from tensmith.messages import first_few, logger
 
 
 class _ApplyRecords(BuiltinContext):
@@ -46,7 +47,7 @@ class _ApplyRecords(BuiltinContext):
     def report(self) -> None:
         if new := [refusal for refusal, reported in self._refusals.copy().items() if not reported]:
             self._refusals.update(dict.fromkeys(new, True))
-            logger.warning("passed over %s", summary(new))
+            logger.warning("passed over %s", first_few(new))
 
 
 class ApplyHistoryBest(_ApplyRecords):
@@ -104,6 +105,7 @@ class ApplyHistoryBest(_ApplyRecords):
 
 
 def _objection(record: Trial | Verdict, query: Query) -> str | None:
+    """Why the record cannot apply to the build that asks, if there is a reason."""
     machine, here = record.setting.machine if isinstance(record, Trial) else record.machine, Machine.of(query.target)
     if not machine.fits(here):
         return f"measured on {machine.cpu}, which has other registers"
@@ -121,6 +123,7 @@ def _first_final(verdicts: Iterable[Verdict]) -> Verdict | None:
 
 
 def _rank(trial: Trial, query: Query) -> tuple[object, ...]:
+    """Sorts trials by how near their machine is, then by how near their sizes and epilogue are, then by speed."""
     setting = trial.setting
     elsewhere = query.sizes not in setting.sizes, setting.epilogue != query.epilogue
     return setting.machine.distance(Machine.of(query.target)), elsewhere, trial.score, str(trial.choice)

@@ -6,21 +6,20 @@ import fcntl
 import json
 import math
 import os
-import shutil
-import tempfile
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tensmith.dispatch import autotvm, records
+from tensmith.dispatch import autotvm, record_json
 from tensmith.dispatch.autotvm import AutoTVMRecord
-from tensmith.dispatch.context import logger, summary
+from tensmith.dispatch.json_fields import expect
 from tensmith.dispatch.records import Trial, Verdict
 from tensmith.errors import RecordError
+from tensmith.messages import first_few, logger
+from tensmith.runtime.files import File, replacing
 
 Record = Trial | Verdict | AutoTVMRecord
-File = str | os.PathLike[str]
 Records = File | Record | Iterable[File | Record]
 
 _LINE_START = '{"tensmith"'
@@ -32,7 +31,7 @@ def load_from_file(path: File) -> list[Record]:
 
 
 def load(sources: Records) -> list[Record]:
-    """From a log, a record, or several of either."""
+    """The records in a log, in a record, or in several of either."""
     single = isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
     found: list[Record] = []
     for source in [sources] if single else sources:  # type: ignore[union-attr]
@@ -43,7 +42,7 @@ def load(sources: Records) -> list[Record]:
 
 
 def _read(path: Path) -> tuple[list[Record], list[str]]:
-    """The records, and the lines that are not."""
+    """The records, and the lines that could not be read as records."""
     found, unread, problems = list[Record](), list[str](), list[str]()
     with _explaining("read", path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, raw in enumerate(file, 1):
@@ -57,13 +56,13 @@ def _read(path: Path) -> tuple[list[Record], list[str]]:
     if unread and not found and not _LINE_START.startswith(unread[0][: len(_LINE_START)]):
         raise RecordError(f"{path} is not a tuning log, which is UTF-8 with a JSON record on each line: {problems[0]}")
     if problems:
-        logger.warning("%s: skipped %s", path, summary(problems))
+        logger.warning("%s: skipped %s", path, first_few(problems))
     return found, unread
 
 
 def _parse(line: str, source: str) -> Record:
-    data = records.a(dict, json.loads(line))
-    return autotvm.from_json(data) if autotvm.is_autotvm(data) else records.from_json(data, source)
+    data = expect(dict, json.loads(line))
+    return autotvm.from_json(data) if autotvm.is_autotvm(data) else record_json.from_json(data, source)
 
 
 def _reason(error: Exception) -> str:
@@ -73,7 +72,7 @@ def _reason(error: Exception) -> str:
 
 
 def _line(record: Record) -> str:
-    return record.line if isinstance(record, AutoTVMRecord) else json.dumps(records.to_json(record))
+    return record.line if isinstance(record, AutoTVMRecord) else json.dumps(record_json.to_json(record))
 
 
 def _bytes(lines: Iterable[str]) -> bytes:
@@ -128,16 +127,14 @@ def pick_best(sources: Records, out: File) -> list[Record]:
     with _locked(path):
         held, unread = _read(path)
         kept = best([*held, *found])
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(_bytes([*map(_line, kept), *unread]))  # a newer Tensmith may be able to read those
-            shutil.copymode(path, draft)
-            draft.replace(path)
+        with replacing(path, RecordError) as file:
+            file.write(_bytes([*map(_line, kept), *unread]))  # a newer Tensmith may be able to read those
     return kept
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[BinaryIO]:
+    """The log, made if need be and open for appending, while no other process writes to it."""
     with _explaining("write", path):
         if path.exists() and not path.is_file():
             raise RecordError(f"cannot write the log {path}: it is not a regular file")

@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 def specificity(keys: Iterable[str], target: Target) -> int:
-    """0 if the target has none of the keys, and otherwise the higher the earlier it lists one."""
+    """How closely the keys describe the target: 0 if it has none of them, and the higher the earlier it lists one."""
     return max((len(target.keys) - target.keys.index(key) for key in keys if key in target.keys), default=0)
 
 

@@ -18,9 +18,10 @@ class ConfigSpace:
     """Every combination of knob values of every implementation. Some may turn out not to be valid."""
 
     def __init__(self, implementations: Iterable[tuple[Choice, Knobs]]) -> None:
-        """Each implementation's default, and the values of its knobs in their natural order.
+        """Takes each implementation's default, and the values of its knobs in their natural order.
 
-        One that is given again, as for another size of its workload, gains those values and one more default.
+        An implementation may come again, as for another size of its workload. Its knobs then gain the new values, and
+        the space one more default.
         """
         self.defaults: list[Choice] = []
         self.knobs: dict[str, Knobs] = {}
@@ -57,17 +58,17 @@ class ConfigSpace:
         return "\n  ".join([f"{len(self)} configs of {', '.join(self.knobs)}", *lines])
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Choice]:
-        """Without repeats. A space too large ever to be measured in full is only sampled."""
+        """The choices in random order. A space too large ever to be measured in full is only sampled."""
         for index in rng.choice(len(self), min(len(self), _LARGEST_SHUFFLE), replace=False):
             yield self[int(index)]
 
     def neighbours(self, choice: Choice) -> Iterator[Choice]:
-        """Those that differ in one knob."""
+        """The choices that differ from this one in one knob."""
         for knob, values in self.knobs[choice.implementation].items():
             yield from (_changed(choice, knob, value) for value in values if value != choice.config[knob])
 
     def mutated(self, choice: Choice, rng: np.random.Generator) -> Choice:
-        """With another value for one knob, most likely the next one up or down."""
+        """The choice with another value for one knob, most likely the next one up or down."""
         free = [(knob, values) for knob, values in self.knobs[choice.implementation].items() if len(values) > 1]
         if not free:
             return choice
@@ -77,7 +78,7 @@ class ConfigSpace:
         return _changed(choice, knob, values[(at + step) % len(values)])
 
     def nearest(self, choice: Choice) -> Choice | None:
-        """What another workload's choice comes to here. None if its implementation is not here."""
+        """The choice here that is most like another workload's, or None if its implementation is not here."""
         default = next((x for x in self.defaults if x.implementation == choice.implementation), None)
         if default is None:
             return None

@@ -21,7 +21,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Workload:
-    """It is taken from the simplified graph, so fusion and layouts never change it."""
+    """An operator with its attributes and operands. It comes from the simplified graph, before fusion and layouts."""
 
     op: str
     attributes: tuple[tuple[str, str], ...] = field(compare=False)

@@ -63,7 +63,7 @@ def _check(artifact: Artifact, name: str) -> None:
 
 
 def _objects(artifact: Artifact, weights: WeightsFile, name: str) -> list[bytes]:
-    """A dot is in no C identifier, so the private symbols clash with nobody's."""
+    """The library's objects. Their private symbols start with "NAME.", so they clash with no C identifier."""
     own, words = library_objects(artifact, weights)
     objects, public = [*own, *artifact.objects], {symbol: f"{name}_{word}" for symbol, word in words.items()}
     if taken := sorted(symbols.external_symbols(objects).intersection(public.values())):

@@ -60,7 +60,7 @@ def return_if(condition: Expr, status: Status | Fault) -> None:
 
 
 def most_axes(artifact: Artifact) -> int:
-    """At least 1, since C has no empty arrays."""
+    """The highest rank of an input or output. At least 1, since C has no empty arrays."""
     return max([1, *(len(spec.shape) for spec in (*artifact.inputs, *artifact.outputs))])
 
 
@@ -157,7 +157,7 @@ class Calls:
         ]
 
     def _copy_results(self, context: Pointer, outputs: Sequence[_Tensor]) -> None:
-        """Of those whose size depended on the data, each that fits."""
+        """Copies out each output whose size depended on the data, if it fits the caller's buffer."""
         status = Register(const(Status.OK, int32))
         for number, y in enumerate(outputs):
             if any(isinstance(dim, str) for dim in y.spec.shape):
@@ -210,7 +210,10 @@ def _pass_on(context: Pointer, status: Expr) -> None:
 
 
 def _find_sizes(context: Pointer, inputs: Sequence[_Tensor], outputs: Sequence[_Tensor]) -> None:
-    """The model checks the fixed dimensions too, but does not say which input is wrong."""
+    """Checks the inputs' shapes and writes the outputs'.
+
+    The model checks too, but does not say which input is wrong.
+    """
     for x in inputs:
         is_wrong: Expr = FALSE
         for axis, dim in enumerate(x.spec.shape):

@@ -28,12 +28,12 @@ def data_module(tables: Mapping[str, Sequence[str]], code: Mapping[str, bytes], 
 
 
 def text_in(table: str, number: Dim) -> Expr:
-    """A C string."""
+    """The address of a C string in one of the tables."""
     return offset_by(address_of(table), words_at(address_of(table))[number])
 
 
 def thread_pool() -> Pointer:
-    """On pages of its own, so that a forked child can have them wiped. They go when the library goes."""
+    """The pool's memory, on pages of its own so that a forked child can have them wiped."""
     return words_at((as_word(address_of(_POOL_ROOM)) + (system.LARGEST_PAGE - 1)) & -system.LARGEST_PAGE)
 
 

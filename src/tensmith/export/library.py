@@ -110,7 +110,10 @@ def _free(model: Expr) -> None:
 
 
 def _destroy(model: Expr) -> None:
-    """The library's other models, if it has any, start workers again when they need them."""
+    """Drops one reference.
+
+    The last ends the workers, which the library's other models start again if they need them.
+    """
     with when(~equal(model, 0)), when(equal((words_at(model) + _Model.USERS).atomic("add", -1), 1)):
         call(_END_WORKERS)
         _free(model)

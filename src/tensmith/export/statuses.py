@@ -19,7 +19,7 @@ class Status(IntEnum):
 
 
 def messages(target: Target) -> dict[IntEnum, str]:
-    """Of every status, in order."""
+    """The text for every status, in order."""
     needs = ", ".join(sorted(target.features)) or "only the architecture's own"
     return {
         Status.OK: "success",

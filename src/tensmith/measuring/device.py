@@ -7,17 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from tensmith.cache_sweep import read_rate, sweep_artifact
 from tensmith.errors import TargetError
 from tensmith.runtime.probe import Probe
 from tensmith.target import Target, get_target
-from tensmith.timing import read_rate, sweep_artifact
 
 S = TypeVar("S")
 R = TypeVar("R")
 
 
 class Device:
-    """This process. A cluster's subclass does the same on another machine."""
+    """Where code is measured: in this process, or for a cluster's subclass, on another machine."""
 
     @property
     def memory(self) -> int:
@@ -33,7 +33,10 @@ class Device:
             raise TargetError(f"tuning runs the code, and this machine lacks {', '.join(missing)} for {target.name}")
 
     def call(self, function: Callable[[S], R], subject: S) -> R:
-        """Both may be pickled, so their modules must do without the compiler. The last subject stays loaded."""
+        """`function(subject)` on the device, where the last subject stays loaded.
+
+        Both may be pickled, so their modules must do without the compiler.
+        """
         return function(subject)
 
     def peak(self, target: Target) -> float:

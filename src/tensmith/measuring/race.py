@@ -1,4 +1,7 @@
-"""Checks and times candidates, in the worker that runs them."""
+"""Checks and times candidates, in the worker that runs them.
+
+In a race, a few candidates take turns with the default for several rounds, and those that fall behind drop out.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tensmith.cache_sweep import BALLAST, Sweep
 from tensmith.dtypes import Array
 from tensmith.measuring.workers import Failure, time_limit
 from tensmith.runtime.abi import HUGE_PAGE
@@ -15,7 +19,7 @@ from tensmith.runtime.executable import Executable, Feeds
 from tensmith.runtime.loading import load
 from tensmith.runtime.memory import address_of, allocate_weights
 from tensmith.target import Target
-from tensmith.timing import BALLAST, Stopwatch, Sweep, Timing
+from tensmith.timing import Stopwatch, Timing
 
 _MOST_ROUNDS = 17
 _FALLING_BEHIND = {1: 4.0, 3: 1.12, 7: 1.03}  # after so many rounds, those that are this much slower stop
@@ -30,7 +34,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Course:
+class Setup:
     """All that the candidates of one task have in common. The worker keeps it from one race to the next."""
 
     default: Artifact
@@ -44,18 +48,21 @@ class Course:
     repeat: int | None
 
     @cached_property
-    def yardstick(self) -> _Contender:
+    def baseline(self) -> _Contender:
         return _Contender(self, self.default)
 
     @cached_property
     def expected(self) -> list[Array]:
-        """The reference as far as it goes, and then the default's outputs."""
-        pairs = zip(self.reference or (), self.yardstick.outputs(), strict=True)
+        """The right outputs: the reference's for as many points as it has, and the default's for the rest."""
+        pairs = zip(self.reference or (), self.baseline.outputs(), strict=True)
         return [np.concatenate([first.astype(rest.dtype), rest[len(first) :]]) for first, rest in pairs]
 
 
 class _Cold(Executable):
-    """It has a spare copy of its weights, so that a run can warm everything else and leave the weights cold."""
+    """Code that meets its weights out of cache, as a layer in a large model does.
+
+    It has a spare copy of them, so that a run can warm everything else.
+    """
 
     def __init__(self, artifact: Artifact, sweep: Sweep, distance: int) -> None:
         # Each in huge pages, as a model's are: fetching from small ones makes a trial a tenth too slow.
@@ -66,7 +73,7 @@ class _Cold(Executable):
         self._sweep, self._distance = sweep, distance
 
     def age(self, feeds: Feeds) -> None:
-        """As if the weights were last read one run of the whole model ago."""
+        """Leaves the caches as if the weights were last read one run of the whole model ago."""
         if self._distance < self._sweep.longest:
             self.time(feeds)
         self._sweep(self._distance)
@@ -76,15 +83,17 @@ class _Cold(Executable):
 
 
 class _Contender:
-    def __init__(self, course: Course, artifact: Artifact) -> None:
-        self._timed, self._feeds = course.timed, course.feeds
+    """One artifact in a race, loaded, with a stopwatch for each size."""
+
+    def __init__(self, setup: Setup, artifact: Artifact) -> None:
+        self._timed, self._feeds = setup.timed, setup.feeds
         size, target = artifact.weights.size, artifact.target
-        distance = course.footprint - 2 * size if size > target.l1 // 4 else 0  # a few cost nothing to fetch
-        if course.sweep and course.timing.enable_cpu_cache_flush:  # a step of its own then reads the ballast
-            self._feeds, distance = tuple({**x, BALLAST: _sweep(course.sweep).rows} for x in course.feeds), 0
-        cold = _Cold(artifact, _sweep(course.sweep), distance) if course.sweep and distance > 0 else None
+        distance = setup.footprint - 2 * size if size > target.l1 // 4 else 0  # a few cost nothing to fetch
+        if setup.sweep and setup.timing.enable_cpu_cache_flush:  # a step of its own then reads the ballast
+            self._feeds, distance = tuple({**x, BALLAST: _sweep(setup.sweep).rows} for x in setup.feeds), 0
+        cold = _Cold(artifact, _sweep(setup.sweep), distance) if setup.sweep and distance > 0 else None
         self._code = cold or load(artifact, target.cores)
-        self.watches = [Stopwatch(partial(self._mean, feeds), course.timing) for feeds in self._feeds]
+        self.watches = [Stopwatch(partial(self._mean, feeds), setup.timing) for feeds in self._feeds]
 
     def outputs(self) -> list[Array]:
         return [self._code.run(feeds)[0] for feeds in self._feeds]
@@ -110,24 +119,24 @@ def _sweep(artifact: Artifact) -> Sweep:
     return _sweeps[artifact.target]
 
 
-def race(course: Course, candidates: list[Artifact]) -> list[Result | Failure]:
+def race(setup: Setup, candidates: list[Artifact]) -> list[Result | Failure]:
     """The default's result and then the candidates'. They take turns, so that drift in the machine hits all alike."""
     contenders, failures = [], []
     for artifact in [None, *candidates]:
-        with time_limit(course.timing.timeout):
-            contenders.append(_Contender(course, artifact) if artifact else course.yardstick)
-            failures.append(_check(course, contenders[-1]))
+        with time_limit(setup.timing.timeout):
+            contenders.append(_Contender(setup, artifact) if artifact else setup.baseline)
+            failures.append(_check(setup, contenders[-1]))
     if failures[0]:
         return [failures[0]] * len(contenders)
     times: list[list[list[float]]] = [[] for _ in contenders]
     running = [number for number, failure in enumerate(failures) if not failure]
-    for rounds in range(1, (course.repeat or _MOST_ROUNDS) + 1):
+    for rounds in range(1, (setup.repeat or _MOST_ROUNDS) + 1):
         for number in running if rounds % 2 else reversed(running):
-            with time_limit(course.timing.cooldown_interval + course.timing.timeout):
-                course.timing.prepare_repeat()
-            with time_limit(course.timing.timeout):
+            with time_limit(setup.timing.cooldown_interval + setup.timing.timeout):
+                setup.timing.prepare_repeat()
+            with time_limit(setup.timing.timeout):
                 times[number].append([watch.repeat() for watch in contenders[number].watches])
-        if not course.repeat and rounds in _FALLING_BEHIND:
+        if not setup.repeat and rounds in _FALLING_BEHIND:
             running = _in_contention({number: _relative(times[number], times[0]) for number in running}, rounds)
             if running == [0] and rounds > 1:
                 break
@@ -138,25 +147,31 @@ def race(course: Course, candidates: list[Artifact]) -> list[Result | Failure]:
 
 
 def _in_contention(ratios: dict[int, float], rounds: int) -> list[int]:
-    """One that seems to beat the default is not stopped early, when a single disturbed repeat could explain that."""
+    """Those that go on to the next round. Number 0 is the default, which always does.
+
+    Until the last cut they are held against the default and not the leader, whose lead may be one disturbed repeat.
+    """
     leader = min(ratios.values()) if rounds == max(_FALLING_BEHIND) else 1.0
     return [number for number, ratio in ratios.items() if number == 0 or ratio < leader * _FALLING_BEHIND[rounds]]
 
 
-def _relative(times: list[list[float]], yardstick: list[list[float]]) -> float:
-    return round(float(np.median(np.divide(times, yardstick[: len(times)]), axis=0).mean()), 4)
+def _relative(times: list[list[float]], baseline: list[list[float]]) -> float:
+    return round(float(np.median(np.divide(times, baseline[: len(times)]), axis=0).mean()), 4)
 
 
-def _check(course: Course, contender: _Contender) -> Failure | None:
+def _check(setup: Setup, contender: _Contender) -> Failure | None:
     outputs = contender.outputs()
-    for got, expected in zip(outputs, course.expected, strict=True) if course.reference else ():
-        if problem := difference(got, expected, course.tolerance):
+    for got, expected in zip(outputs, setup.expected, strict=True) if setup.reference else ():
+        if problem := difference(got, expected, setup.tolerance):
             return Failure("wrong", problem)
     return None
 
 
 def difference(got: Array, expected: Array, tolerance: float) -> str | None:
-    """What is wrong, if more is than another order of summation explains. That may move a quantised value by 1."""
+    """What is wrong with the outputs, if another order of summation cannot explain it.
+
+    That may move a quantised value by 1.
+    """
     if expected.dtype.kind in "iub":
         allowed = float(expected.dtype.kind != "b" and expected.itemsize == 1)
     else:

@@ -16,11 +16,11 @@ _TURN = 0.01  # seconds that one build runs before the next has its turn
 _MOST_RUNS = 200
 
 
-class Entrant(Model):
-    """A model in a comparison."""
+class TimedModel(Model):
+    """A build of a whole model, which can be sent to a device and timed there."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entrant, (self.artifact, self.threads)
+        return TimedModel, (self.artifact, self.threads)
 
     def load(self) -> None:
         _ = self._executable
@@ -36,12 +36,12 @@ def runs_in_turn(once: float) -> int:
     return min(int(_TURN / max(once, 1e-9)) + 1, _MOST_RUNS)
 
 
-def take_turns(entrants: Sequence[Entrant], feeds: Sequence[Feeds], seconds: float, rounds: int) -> list[Array]:
-    """Each one's times by round, size and kernel, over at least so many seconds and rounds."""
+def take_turns(models: Sequence[TimedModel], feeds: Sequence[Feeds], seconds: float, rounds: int) -> list[Array]:
+    """Each model's seconds by round, size and kernel, over at least so many seconds and rounds."""
     deadline, done = time.monotonic() + seconds, 0
-    times: list[list[list[Array]]] = [[] for _ in entrants]
+    times: list[list[list[Array]]] = [[] for _ in models]
     while done < rounds or time.monotonic() < deadline:
-        for number in np.roll(range(len(entrants)), -done):
-            times[number].append([entrants[number].turn(x) for x in feeds])
+        for number in np.roll(range(len(models)), -done):
+            times[number].append([models[number].turn(x) for x in feeds])
         done += 1
     return list(map(np.array, times))

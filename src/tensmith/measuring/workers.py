@@ -46,7 +46,10 @@ class Pool(Protocol):
     def machines(self) -> set[str]: ...
 
     def map(self, function: Callable[[S, A], R], shared: S, arguments: Iterable[A]) -> list[R | Failure]:
-        """A worker keeps `shared` for as long as calls pass the same object. All are idle when this returns."""
+        """`function(shared, argument)` for each argument, in order. All workers are idle when this returns.
+
+        A worker keeps `shared` for as long as calls pass the same object.
+        """
 
 
 class _Worker:
@@ -83,7 +86,7 @@ class _Worker:
         try:
             result = self.connection.recv()
         except (EOFError, OSError):
-            return _obituary(self.process.wait())
+            return _failure_from(self.process.wait())
         if isinstance(result, _Raised | Failure | ClusterError):
             self._shared = object()  # it may be what could not be unpickled
         if isinstance(result, Failure) and result.kind == "crash":
@@ -96,7 +99,7 @@ class _Worker:
         self.connection.close()
 
 
-def _obituary(status: int) -> Failure:
+def _failure_from(status: int) -> Failure:
     if status == -signal.SIGALRM:
         return Failure("timeout", "it ran out of time")
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -104,7 +107,7 @@ def _obituary(status: int) -> Failure:
 
 
 class Workers:
-    """A Pool on this machine. One that dies is replaced. `error` is the kind of Failure that an exception becomes."""
+    """A Pool on this machine, which replaces workers that die. An exception becomes a Failure of the kind `error`."""
 
     def __init__(self, count: int, error: str) -> None:
         self.size, self.machines, self._error = count, {this_machine()}, error
@@ -136,13 +139,16 @@ class Workers:
         return [results[number] for number in range(len(results))]
 
     def interrupt(self) -> None:
-        """For another thread. The jobs that are running end as crashes."""
+        """Kills the workers, from another thread. The jobs that are running end as crashes."""
         for worker in list(self._workers):
             worker.process.kill()
             worker.process.wait()
 
     def _living(self, worker: _Worker) -> _Worker:
-        """One that died while it was idle is replaced too, or its next job would get the blame."""
+        """The worker, or a new one if it has died.
+
+        If it died while idle, its next job would otherwise get the blame.
+        """
         if worker.process.poll() is None:
             return worker
         worker.close()
@@ -157,7 +163,7 @@ class _Raised:
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """For code in a worker. Native code cannot be interrupted, so the signal is left to end the process."""
+    """Ends this worker if the block takes longer. Native code cannot be interrupted in any other way."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
@@ -166,7 +172,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def attempt(subject: S, function: Callable[[S], R]) -> R | TensmithError:
-    """For a job that is no trial: what is wrong with the user's input is for the user to hear."""
+    """For a job that is not a trial: an error in the user's input comes back as it is, and not as a Failure."""
     try:
         with time_limit(_LONGEST_JOB):
             return function(subject)
@@ -177,6 +183,7 @@ def attempt(subject: S, function: Callable[[S], R]) -> R | TensmithError:
 
 
 def serve(descriptor: int) -> None:
+    """A worker's main loop: it answers the parent's requests on this socket."""
     connection, requests, shared = Connection(descriptor), queue.SimpleQueue[bytes](), None
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

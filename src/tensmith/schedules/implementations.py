@@ -11,12 +11,13 @@ from itertools import islice, product
 from typing import Any, ClassVar, Self
 
 from tensmith.compute.view import Layout
-from tensmith.dispatch.context import logger
+from tensmith.dispatch.context import holding
 from tensmith.dispatch.workload import Choice, Knob, Workload
 from tensmith.errors import ConfigError
 from tensmith.graph import Op, TensorType
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Space, UserOp, require
 from tensmith.kernels.registry import DIRECT
+from tensmith.messages import logger
 from tensmith.schedules.knobs import Config
 from tensmith.schedules.launches import launches
 from tensmith.schedules.routine import Routine
@@ -44,12 +45,8 @@ class Invocation:
     target: Target
 
     def run(self, cfg: Config) -> Any:
-        token = _config.set(cfg)
-        try:
-            with self.target:
-                return self.function(cfg)
-        finally:
-            _config.reset(token)
+        with holding(_config, cfg), self.target:
+            return self.function(cfg)
 
     def fallback(self) -> tuple[Any, Config]:
         """The untuned result and its config: the first candidates, or the nearest to them that are valid."""
@@ -63,7 +60,7 @@ class Invocation:
             raise
 
     def survey(self) -> tuple[dict[str, Knob], Space]:
-        """The knobs of the untuned schedule, and the values of all knobs."""
+        """The values of the knobs in the untuned schedule, and all the values that each may take."""
         result, untuned = self.fallback()
         tuned, is_a_config = Config(untuned.knobs, lambda: untuned), False
         with suppress(Exception):  # then it is no config, which is all that is asked here
@@ -72,7 +69,7 @@ class Invocation:
         return (knobs, space) if is_a_config else (knobs | {_UNTUNED: True}, space | {_UNTUNED: [False, True]})
 
     def under(self, choice: Choice) -> Any:
-        """Raises ConfigError if the choice is not valid."""
+        """The function's result under the choice. Raises ConfigError if that is not valid."""
         knobs = dict(choice.config)
         if (choice.source == "default" or knobs.get(_UNTUNED)) and knobs == self.survey()[0]:
             return self.fallback()[0]
@@ -84,14 +81,14 @@ class Invocation:
 
 
 def _alternatives(space: Space) -> Iterator[dict[str, Knob]]:
-    """To the first candidates. One knob changes at a time, and then all."""
+    """Values to try in place of the first candidates: one knob changed at a time, and then every combination."""
     yield from ({name: value} for name, values in space.items() for value in values[1:])
     if len(space) > 1:
         yield from (dict(zip(space, values, strict=True)) for values in product(*space.values()))
 
 
 def _text(result: object) -> str:
-    """Of its schedule, if it has one."""
+    """A result's schedule as text, or "" if it has none."""
     match result:
         case Routine(schedule=schedule) | [Schedule() as schedule, *_] | (Schedule() as schedule):
             return repr(schedule)
@@ -100,7 +97,7 @@ def _text(result: object) -> str:
 
 @dataclass(frozen=True)
 class Described(UserOp):
-    """An operator that says how its implementations are called."""
+    """A user's operator, which says itself how its implementations are called."""
 
     def routine(self, function: Callable[..., Any], cfg: Config, inputs: tuple[TensorType, ...]) -> Routine | None:
         return routine_on(inputs, function, cfg, self.attributes())
@@ -109,7 +106,7 @@ class Described(UserOp):
 def routine_on(
     inputs: tuple[TensorType, ...], function: Callable[..., Any], cfg: Config, attributes: Mapping[str, Any]
 ) -> Routine | None:
-    """Calls the function with a placeholder for each input. It gives None if it is not for these."""
+    """Calls the function with a placeholder for each input. None means that it does not take such inputs."""
     placeholders: list[Tensor] = [Operation(f"input{n}", [type]).outputs[0] for n, type in enumerate(inputs)]
     result = function(cfg, *placeholders, **attributes)
     return None if result is None else Routine.of(result, placeholders)
@@ -137,7 +134,10 @@ class UserKernel(Kernel[Op, Routine]):
 
     @classmethod
     def accepts(cls, problem: Problem[Op]) -> bool:
-        """One that fails must not take with it every model that has such an operator, for which there are others."""
+        """Whether the function gives a routine.
+
+        One that raises is left out, so the operator's other kernels still run.
+        """
         if isinstance(problem.op, Described) and len(problem.op.kernels()) == 1:
             return True
         try:
@@ -185,7 +185,7 @@ class UserKernel(Kernel[Op, Routine]):
 
 
 def _checked(routine: Routine | None, problem: Problem[Op]) -> Routine | None:
-    """Its buffers are the operator's, so their types must be too."""
+    """The routine, if its tensors have the operator's types. It runs on the operator's buffers."""
     if routine:
         found = tuple(x.type for x in routine.inputs + routine.outputs[-len(problem.outputs) :])
         require(found == problem.inputs + problem.outputs, f"it is for {found}, not {problem.inputs + problem.outputs}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 
 from tensmith import sym
 from tensmith.compute import tensor as t
@@ -17,7 +16,7 @@ from tensmith.loops.builder import thread_index
 from tensmith.loops.external import call_external
 from tensmith.schedules.nest import Nest, Task, loops_over
 from tensmith.schedules.routine import Routine, defined, depth_in
-from tensmith.schedules.stages import BLOCKS, THREADS, Stage
+from tensmith.schedules.stages import BLOCKS, GPU_TAGS, THREADS, Stage
 from tensmith.schedules.tensors import Buffer, Extern, Tensor
 from tensmith.sym import Dim, Shape
 from tensmith.target import Target
@@ -26,7 +25,7 @@ Epilogue = Callable[[t.Tensor], t.Tensor]
 
 
 def launches(routine: Routine, operands: Operands, target: Target) -> Iterator[Launch]:
-    """The operands' outputs are the routine's last. With several there is no epilogue."""
+    """The kernel's outputs are the last of the routine's. If it has several, there is no epilogue."""
     outputs = dict(zip(reversed(routine.outputs), reversed(operands.outputs), strict=False))
     last = routine.outputs[-1] if len(outputs) == 1 else None
     passed = {x for stage in routine.stages if isinstance(stage.op, Extern) for x in stage.inputs}
@@ -70,7 +69,7 @@ def _scheduled(
 ) -> Launch:
     """Wherever a parallel or bound loop stands, each task runs the whole nest for one step of it."""
     loops = loops_over(stage, whole(view.shape), target)
-    if not any(x.mark in BLOCKS + THREADS for x in loops.given):
+    if not any(x.mark in GPU_TAGS for x in loops.given):
 
         def step(number: Dim, scratch: Scratch) -> None:
             index = _digits(number, tuple(x.extent for x in loops.given))
@@ -87,8 +86,8 @@ def _scheduled(
         raise stage.refuse("a loop that is bound to threads needs a fixed length; split it, and bind the inner part")
 
     def thread(number: Dim, scratch: Scratch) -> None:
-        index = dict(zip(BLOCKS + THREADS, _digits(number, grid) + _digits(thread_index(threads), block), strict=True))
-        task = replace(Task(routine, target, scratch, stored), threads={tag: index[tag] for tag in THREADS})
+        index = dict(zip(GPU_TAGS, _digits(number, grid) + _digits(thread_index(threads), block), strict=True))
+        task = Task(routine, target, scratch, stored, {tag: index[tag] for tag in THREADS})
         Nest(task, stage, loops, view, epilogue).trace({x.symbol: index[x.mark] for x in loops.given})
 
     return Launch(sym.product(grid), thread, threads)

@@ -18,7 +18,7 @@ from tensmith.compute.lower import Scope
 from tensmith.compute.regions import Region
 from tensmith.loops import expr as e
 from tensmith.loops.builder import loop, otherwise, when
-from tensmith.schedules.stages import BLOCKS, THREADS, Split, Stage, split_extents
+from tensmith.schedules.stages import GPU_TAGS, Split, Stage, split_extents
 from tensmith.schedules.terms import Axis
 from tensmith.sym import Dim, Shape, Symbol
 
@@ -49,7 +49,7 @@ class Loop:
 
 
 class Loops:
-    """`index` and `reduction` are the operation's own axes, in terms of the loops."""
+    """A stage's loops over one region. `index` and `reduction` give the operation's own axes in terms of them."""
 
     def __init__(self, stage: Stage, region: Region, lanes: int) -> None:
         axes, relations, marks = list(stage.loops), list(stage.relations), dict(stage.marks)
@@ -71,10 +71,8 @@ class Loops:
                 values[x.parent] = values[x.outer] * extents[x.inner] + values[x.inner]
                 slacks.append(extents[x.parent] - 1 - values[x.parent])
             else:
-                values[x.outer], values[x.inner] = (
-                    values[x.fused] // extents[x.inner],
-                    values[x.fused] % extents[x.inner],
-                )
+                values[x.outer] = values[x.fused] // extents[x.inner]
+                values[x.inner] = values[x.fused] % extents[x.inner]
         spans = list(zip(stage.op.axis, region, strict=True))
         slacks += [span.size - 1 - values[axis] for axis, span in spans if span.size != span.most]
         self.slacks = tuple(slack for slack in slacks if not sym.nonnegative(slack))
@@ -84,7 +82,7 @@ class Loops:
         self.given = [x for x in self.all if x.kind == "given"]
 
     def after(self, level: int) -> list[Loop]:
-        """Those that are still to be entered inside the first `level`."""
+        """The loops that are still to be entered inside the first `level`."""
         return [x for x in self.all[level:] if x.kind != "given"]
 
 
@@ -96,7 +94,7 @@ def _loops(stage: Stage, axes: Sequence[tuple[Axis, Dim, str]]) -> list[Loop]:
             raise stage.refuse(
                 f"{axis} cannot be unrolled, since its length is open; split it and unroll the inner part"
             )
-        if mark in BLOCKS + THREADS or (mark == "parallel" and stage.place == "root"):
+        if mark in GPU_TAGS or (mark == "parallel" and stage.place == "root"):
             kind = "given"
         elif mark == "lanes" and extent != 1:
             kind = "lanes"
@@ -155,7 +153,7 @@ class Position:
             yield from replace(self, scope=scope.at({}), slacks=pending)._versions(later)
 
     def _versions(self, later: Sequence[Loop]) -> Iterator[Position]:
-        """A tile that is written out comes twice: without branches or masks for where it is whole, and with them."""
+        """Traces an unrolled or vectorised tile twice: plainly for where it is whole, and with masks for the edge."""
         written_out = _symbols([x for x in later if x.kind != "serial"])
         slacks = [slack for slack in self.slacks if not written_out.isdisjoint(sym.free(slack))]
         running = _symbols(later) - written_out | {self.scope.along}

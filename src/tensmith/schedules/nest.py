@@ -32,7 +32,7 @@ _CLEARED_IN_LINE = 64
 
 @dataclass(frozen=True)
 class Task:
-    """What a nest finds around it."""
+    """What a nest finds around it: the routine, the thread's memory, and the tensors that are stored so far."""
 
     routine: Routine
     target: Target
@@ -89,7 +89,7 @@ class _Sums:
 
 
 class Nest:
-    """It is worked out once, in terms of its loops' symbols, and may be traced several times."""
+    """One stage's loops. They are worked out once, in terms of their symbols, and may be traced several times."""
 
     def __init__(
         self, task: Task, stage: Stage, loops: Loops, view: View, epilogue: Callable[[t.Tensor], t.Tensor] = lambda x: x
@@ -120,7 +120,7 @@ class Nest:
         return Formula(t.Tensor(tuple(x.extent for x in self._loops.all), root.dtype, lambda _: root), axes=symbols)
 
     def _levels_with_sums(self) -> list[int]:
-        """The reduction's first loop; and its last run of loops, if what lies inside that can stay in registers."""
+        """Where partial sums are kept: at the reduction's first loop, and again where the rest fits in registers."""
         loops = self._loops.all
         starts = [n for n, x in enumerate(loops) if x.reduces and (n == 0 or not loops[n - 1].reduces)]
         tiled = [n for n in starts if all(x.reduces or x.kind != "serial" for x in loops[n:])]

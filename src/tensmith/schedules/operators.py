@@ -53,7 +53,7 @@ class Implementations:
 
 @dataclass(frozen=True)
 class Custom(Described):
-    """What it means is what its first implementation computes while untuned."""
+    """A user's operator in a graph. It means whatever its first implementation computes while untuned."""
 
     kind = Kind.HEAVY
     implementations: Implementations
@@ -115,13 +115,13 @@ class Custom(Described):
 
 @dataclass(frozen=True)
 class OpaqueCustom(Custom):
-    """It has several outputs or calls a C function, so there is no index expression of it."""
+    """One that has several outputs or calls a C function, so that there is no index expression of it."""
 
     kind = Kind.OPAQUE
 
 
 class Arguments:
-    """Of one call of a template. They are no dataclass, so that nothing takes them for an operator's attributes."""
+    """The arguments of one call of a template. As a dataclass, they would be taken for an operator's attributes."""
 
     def __init__(self, args: Sequence[Any], workload: Workload, target: Target) -> None:
         self.args, self.workload, self.target = args, workload, target
@@ -132,7 +132,7 @@ class Arguments:
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateCall(Custom):
-    """A template makes its own placeholders. As a task it has one output, its last, which is what the tuner checks."""
+    """One call of a template, which makes its own placeholders. Its one output is the last, which the tuner checks."""
 
     pure = False
     arguments: Arguments
@@ -154,7 +154,7 @@ class TemplateCall(Custom):
         return invocation.under(choice)
 
     def known_sizes(self, dimensions: Sequence[Dim]) -> frozenset[Symbol]:
-        """No graph around it says what the n in a dimension n + 1 is."""
+        """Only the dimensions that are plain symbols: no graph around it says what the n in a dimension n + 1 is."""
         return frozenset(size for size in dimensions if isinstance(size, Symbol))
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
@@ -162,7 +162,7 @@ class TemplateCall(Custom):
         return outputs if self.kind == Kind.OPAQUE else outputs[-1:]
 
     def graph(self) -> Graph:
-        """With this as its one node."""
+        """A graph with this call as its one node."""
         routine = self.defining([])
         names = _distinct([x.name for x in routine.inputs + routine.outputs])
         with GraphBuilder() as builder:
@@ -181,6 +181,6 @@ def _distinct(names: list[str]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class WholeCall(TemplateCall):
-    """With all its outputs."""
+    """A call that keeps all its outputs, as `te.build` needs."""
 
     kind = Kind.OPAQUE

@@ -9,14 +9,14 @@ from typing import Any
 from tensmith import sym
 from tensmith.compute import tensor as t
 from tensmith.errors import ModelError, UnsupportedError
-from tensmith.schedules.stages import BLOCKS, THREADS, Schedule, Stage
+from tensmith.schedules.stages import BLOCKS, GPU_TAGS, THREADS, Schedule, Stage
 from tensmith.schedules.tensors import Compute, Extern, Tensor
 from tensmith.schedules.terms import Tensors
 from tensmith.sym import Dim
 
 
 class Routine:
-    """Raises ConfigError if the schedule is not legal."""
+    """What a user's kernel computes and how. Making one raises ConfigError if the schedule is not legal."""
 
     def __init__(self, schedule: Schedule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.schedule, self.inputs, self.outputs = schedule, tuple(inputs), tuple(outputs)
@@ -33,7 +33,7 @@ class Routine:
 
     @classmethod
     def of(cls, result: Any, inputs: Sequence[Tensor] | None = None) -> Routine:
-        """From a schedule and its tensors, or from bare results, which get the target's own schedule."""
+        """From what a user's function returns: a schedule and its tensors, or bare results for the generic schedule."""
         schedule = None
         if isinstance(result, Sequence) and len(result) == 2 and isinstance(result[0], Schedule):
             schedule, result = result
@@ -61,7 +61,7 @@ class Routine:
         return self.reader(dict(zip(self.inputs, inputs, strict=True)))(self.outputs[-1])
 
     def reader(self, stored: Mapping[Tensor, t.Tensor]) -> Tensors:
-        """It gives the definition of whatever is not stored."""
+        """A function from each tensor to its index expression: a read if it is stored, and otherwise its definition."""
 
         @cache
         def read(tensor: Tensor) -> t.Tensor:
@@ -102,7 +102,7 @@ class Routine:
 
     def _check_binding(self, stage: Stage) -> None:
         marks = set(stage.marks.values())
-        if "parallel" in marks and not marks.isdisjoint(BLOCKS + THREADS):
+        if "parallel" in marks and not marks.isdisjoint(GPU_TAGS):
             raise stage.refuse("its loops are either parallel or bound to a GPU's threads, not both")
         if isinstance(stage.place, tuple) and marks & {*BLOCKS, *(() if stage.scope == "shared" else THREADS)}:
             raise stage.refuse("inside another stage, only a shared one can bind its loops, and only to threads")

@@ -17,6 +17,7 @@ from tensmith.schedules.terms import Axis
 from tensmith.sym import Dim
 
 BLOCKS, THREADS = (tuple(f"{kind}Idx.{name}" for name in "zyx") for kind in ("block", "thread"))
+GPU_TAGS = BLOCKS + THREADS
 _SCOPES = ("global", "shared", "local")
 
 
@@ -63,7 +64,11 @@ class ThreadAxis:
 
 
 class Stage:
-    """`loops` are the axes that are left, from the outermost. `marks` say how those run that are no plain loops."""
+    """How one operation is scheduled.
+
+    `loops` are the axes that splitting and fusing have left, from the outermost. `marks` say which of them are
+    unrolled, vectorised, parallel or bound.
+    """
 
     def __init__(self, op: Operation, scope: str = "global") -> None:
         self.origin, self.scope = op, scope  # `origin` is what other operations read, whatever `op` becomes
@@ -171,7 +176,7 @@ class Stage:
         self._unmarked(axis)
         if axis.reduces and mark != "unroll":
             raise self.refuse(f"{axis} is a reduction, whose steps depend on each other, so {mark} cannot apply to it")
-        if mark in self.marks.values() and mark in ("vectorize", *BLOCKS, *THREADS):
+        if mark in self.marks.values() and mark in ("vectorize", *GPU_TAGS):
             raise self.refuse(f"{mark} can apply to one of its loops only, so fuse them or leave {axis} as it is")
         self.marks[axis] = mark
 
@@ -230,7 +235,7 @@ class Schedule:
         return self.needed_for(self.outputs)
 
     def needed_for(self, results: Iterable[Tensor | Operation]) -> list[Stage]:
-        """Each after those that it reads."""
+        """The stages that the results depend on, each after those that it reads."""
         found: dict[Stage, None] = {}
         for result in results:
             found |= dict.fromkeys(children_first(self[result], found, lambda stage: [self[x] for x in stage.inputs]))

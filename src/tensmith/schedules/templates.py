@@ -109,12 +109,12 @@ def _text(x: object, operands: list[Operand]) -> str:
 
 
 def with_config(function: Function, cfg: Config, /, *args: Any, **kwargs: Any) -> Any:
-    """For a function that asks `get_config` for it."""
+    """Makes an implementation of a function that takes no config, and asks `get_config` for it."""
     return function(*args, **kwargs)
 
 
 def all_arguments(function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """In order and with their defaults, so that it does not matter how they were passed."""
+    """A call's arguments in order and with their defaults, so that it does not matter how they were passed."""
     bound = signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return tuple(bound.arguments.values())
@@ -147,7 +147,7 @@ def dispatcher(workload: str | Function) -> Any:
 
 
 def _operators(base: type[Op]) -> Iterator[str]:
-    """The package's own that run as kernels of their own, rather than inside their neighbours'."""
+    """The names of the package's operators that run as kernels of their own, and not inside their neighbours'."""
     for op in base.__subclasses__():
         if op.__module__.startswith(ops.__name__) and op.kind in (Kind.HEAVY, Kind.REDUCTION):
             yield object.__new__(op).name

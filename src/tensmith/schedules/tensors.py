@@ -69,7 +69,7 @@ class _Row:
 
 
 class Operation:
-    """As it stands, a placeholder."""
+    """What makes one or more tensors. This base class is a placeholder."""
 
     axis: tuple[Axis, ...] = ()
     reduce_axis: tuple[Axis, ...] = ()
@@ -96,7 +96,7 @@ class Operation:
 
 
 class Compute(Operation):
-    """Its reduction can be scheduled if that is all of its body. One inside a larger expression runs as it stands."""
+    """What `te.compute` makes. A reduction can be scheduled only if it is the whole body."""
 
     def __init__(self, name: str, axis: Sequence[Axis], body: Like) -> None:
         term = as_term(body)
@@ -115,7 +115,7 @@ class Compute(Operation):
         self._unproven = {(read, position) for read, facts in reads for position in _unproven(read, facts)}
 
     def _reads(self) -> Iterator[tuple[Element, Shape]]:
-        """Each with what the conditions around it say is not negative."""
+        """Each read of a tensor, with the expressions that the conditions around it show not to be negative."""
         pending: list[tuple[Term, frozenset[Axis], Shape]] = [(self.body, frozenset(self.axis), ())]
         seen = set()
         while pending:

@@ -25,7 +25,7 @@ Tensors = Callable[["Tensor"], t.Tensor]  # what stands for each tensor that is 
 
 
 class Term:
-    """`function` makes its value from those of `args`: a Dim if it `is_index`, and otherwise an Expr.
+    """A scalar expression. `function` makes its value from those of `args`: a Dim if `is_index`, or else an Expr.
 
     `sample` is that value with each axis as a symbol of its own, which is what proofs are made on.
     """
@@ -269,7 +269,7 @@ def _rank(dtype: DType) -> tuple[bool, bool, int]:
 
 
 def converted(x: Like, dtype: DType) -> Term:
-    """As a value of that type, which is never an index."""
+    """`x` as a value of that type, which is never an index."""
     if not isinstance(x := _plain(x), Term):
         if not dtype.is_float and not dtype.lowest <= x <= dtype.highest:
             raise ModelError(f"{x} does not fit {dtype}: convert the other side with .astype, or use te.const")

@@ -28,7 +28,7 @@ _STAGES: dict[str, compiler.Stage] = {"ll": "llvm", "llvm": "llvm", "asm": "asm"
 
 
 class Function:
-    """It takes an array for each tensor that it was built with, and fills those of the outputs.
+    """A built schedule. It takes an array for each tensor that it was built with, and fills those of the outputs.
 
     Given the inputs alone, it returns new outputs. `model` is the same code as a Model, which can be saved or exported.
     """
@@ -37,7 +37,7 @@ class Function:
         self.model, self.entry_name = Model(compiler.build(graph, plan), plan.target.cores), name
         self._tensors, self._show = tuple(tensors), partial(compiler.show, graph, plan)
 
-    def _sorted(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], list[Any] | None]:
+    def _inputs_and_outputs(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], list[Any] | None]:
         names, outputs = [spec.name for spec in self.model.inputs], None
         if len(arrays) == len(self._tensors):
             pairs = list(zip(arrays, self._tensors, strict=True))
@@ -48,7 +48,7 @@ class Function:
         return dict(zip(names, arrays, strict=True)), outputs
 
     def __call__(self, *arrays: Any) -> Any:
-        results = self.model.run(*self._sorted(arrays))
+        results = self.model.run(*self._inputs_and_outputs(arrays))
         return results[0] if len(results) == 1 else results
 
     def time_evaluator(
@@ -67,7 +67,7 @@ class Function:
 
         def timed(*arrays: Any) -> Timings:
             self(*arrays)
-            return evaluate(self._sorted(arrays)[0])
+            return evaluate(self._inputs_and_outputs(arrays)[0])
 
         return timed
 

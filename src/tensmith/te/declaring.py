@@ -13,7 +13,7 @@ from tensmith.dtypes import as_dtype
 from tensmith.errors import ConfigError, ModelError
 from tensmith.graph import TensorType
 from tensmith.runtime.externals import External
-from tensmith.schedules.stages import BLOCKS, THREADS, Schedule, ThreadAxis
+from tensmith.schedules.stages import GPU_TAGS, Schedule, ThreadAxis
 from tensmith.schedules.tensors import Buffer, Call, Compute, Extern, Operation, Tensor
 from tensmith.schedules.terms import Axis, Like, Term, as_size, as_term, index_term
 from tensmith.sym import Shape
@@ -84,13 +84,10 @@ def extern(
     """
     several = isinstance(shape, Sequence) and bool(shape) and isinstance(shape[0], Sequence)
     shapes = shape if several else [shape]
-    dtypes = (
-        dtype
-        if isinstance(dtype, list | tuple)
-        else [dtype or next((x.dtype for x in inputs), "float32")] * len(shapes)
-    )
+    dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(shapes)
     if len(dtypes) != len(shapes) or not all(isinstance(x, Tensor) for x in inputs):
         raise ModelError(f"{name} takes a list of tensors, and a type for each of its shapes")
+    dtypes = [type or next((x.dtype for x in inputs), "float32") for type in dtypes]
     read = [Buffer(x.type) for x in inputs]
     written = [Buffer(TensorType(as_dtype(type), _shape(sizes))) for type, sizes in zip(dtypes, shapes, strict=True)]
     if not isinstance(call := fcompute(read, written), Call):
@@ -116,6 +113,6 @@ def schedule_injective_from_existing(schedule: Schedule, tensor: Tensor) -> Sche
 def thread_axis(dom: Any = None, tag: str = "") -> ThreadAxis:
     """What `bind` takes: "blockIdx.x", "threadIdx.y" and so on. The bound loop decides its length."""
     tag = dom if isinstance(dom, str) else tag
-    if tag not in (tags := (*BLOCKS, *THREADS, "vthread")):
+    if tag not in (tags := (*GPU_TAGS, "vthread")):
         raise ConfigError(f"there is no thread axis {tag!r}; they are {', '.join(sorted(tags))}")
     return ThreadAxis(tag)

@@ -45,7 +45,11 @@ class Term:
 
 
 def terms_of(own: Mapping[Decision, float], sources: Iterable[Sequence[Decision]]) -> Iterator[Term]:
-    """`own` are a layer's decisions, each with its task's share of the layer's time. `sources` are other layers'."""
+    """The terms of one layer's time.
+
+    `own` has its decisions, each with its task's share of that time. `sources` has the decisions of each layer that it
+    reads from.
+    """
     upstream = [x for decisions in sources for x in decisions if x.task.is_chain or x.place == decisions[-1].place]
     roles = {x: (i if x in own else None, x.task, x.options) for i, x in enumerate([*own, *upstream])}
 

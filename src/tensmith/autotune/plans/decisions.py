@@ -45,6 +45,7 @@ class Decision:
         return isinstance(self.options[0].value, str)
 
     def pick_in(self, choice: Choice | None) -> int:
+        """The number of the option that a choice takes here. One that is not among them counts as the default."""
         values = [option.value for option in self.options]
         value = choice and (choice.layout if self.is_layout else replace(choice, layout=""))
         return values.index(value) if value in values else 0
@@ -73,6 +74,7 @@ def config_options(task: Task, trials: Iterable[Trial], earlier: Iterable[Choice
 
 
 def _division(choice: Choice) -> tuple[Knob, ...]:
+    """The knobs that say along which axis threads divide the work."""
     return tuple(value for knob, value in choice.config.items() if knob.startswith("by_"))
 
 
@@ -87,6 +89,7 @@ def layout_options(layer: Layer, readers: Sequence[Layer], earlier: Collection[s
 
 
 def _named(layer: Layer) -> Iterator[tuple[str, Layout]]:
+    """Each layout that the layer's result may be given, with its name."""
     last = layer.groups[-1]
     for name in NAMES if last.choice and not layer.tasks[-1].is_chain else ():
         with suppress(ConfigError):
@@ -95,6 +98,7 @@ def _named(layer: Layer) -> Iterator[tuple[str, Layout]]:
 
 
 def _may_suit(layout: Layout, usual: Layout, layer: Layer, reader: Layer) -> bool:
+    """Whether the reader may gain from finding its input in this layout, and not in the usual one."""
     shape, size = layer.result.shape, layer.result.dtype.size
     run, op = shape[layout.order[-1]], reader.anchors[0].op
     if layout.block:  # a reader that pads its input stages it anyway, and can then take its own channels in one piece

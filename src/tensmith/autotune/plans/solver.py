@@ -19,6 +19,8 @@ _SWEEPS = 8
 
 @dataclass(frozen=True, eq=False)
 class Table(Generic[V]):
+    """A cost for each combination of picks for its variables."""
+
     variables: tuple[V, ...]
     values: Array  # with an axis for each variable
 
@@ -26,7 +28,7 @@ class Table(Generic[V]):
         return float(self.values[tuple(picks[variable] for variable in self.variables)])
 
     def over(self, variables: Sequence[V]) -> Array:
-        """With an axis for each of `variables`, which include its own."""
+        """The values with an axis for each of `variables`, which include the table's own."""
         own = [self.variables.index(x) for x in variables if x in self.variables]
         missing = [axis for axis, x in enumerate(variables) if x not in self.variables]
         return np.expand_dims(self.values.transpose(own), missing)
@@ -81,7 +83,7 @@ class _Sweep(Generic[V]):
         return found
 
     def _scope(self, variable: V) -> tuple[V, ...]:
-        """It, and then those that share a table with it."""
+        """The variable, and then those that share a table with it."""
         return tuple(dict.fromkeys([variable, *(x for table in self._tables[variable] for x in table.variables)]))
 
     def _entries(self, variable: V) -> int:

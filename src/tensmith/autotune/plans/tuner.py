@@ -27,7 +27,7 @@ _LEAST_UNSEEN_GAIN = 0.03  # for an option that no build has had
 
 
 class GraphTuner:
-    """It takes turns with whoever measures: it proposes choices, and is told what each layer took under them."""
+    """Proposes choices for the whole model, and learns from what each layer took under them."""
 
     def __init__(
         self,
@@ -62,15 +62,15 @@ class GraphTuner:
         return {x: (timed[x.place] + 1e-9) / self._weights[layer] for x in self._decisions[layer]}
 
     def best(self) -> Choices:
-        """The fastest as far as it knows. A gain that may be noise is not taken."""
+        """The fastest choices as far as it knows. A gain that may be noise is not taken."""
         return self._choices(cheapest([*self._costs(0), *self._hurdles(_LEAST_UNSEEN_GAIN if self._seen else 0)]))
 
     def explore(self) -> Choices:
-        """The fastest under one draw of what the costs might be, so an option is tried as often as it may be best."""
+        """The fastest choices under one random draw of the costs, so an option is tried as often as it may be best."""
         return self._choices(cheapest([*self._costs(_BOLDNESS), *self._hurdles(0)]))
 
     def learn(self, choices: Choices, ratios: Array, errors: Array) -> None:
-        """Each layer's time under `choices` over its untuned time, and the standard errors of those."""
+        """Takes each layer's time under `choices` over its untuned time, and the standard errors of those."""
         picks = {x: x.pick_in(choices.get(x.place)) for own in self._decisions.values() for x in own}
         self._seen.update(picks.items())
         for layer, ratio, error in zip(self.layers, ratios, errors, strict=True):
@@ -96,6 +96,7 @@ class GraphTuner:
             yield from (self._effects[layer.tasks].table(term, estimate) for term in terms)
 
     def _hurdles(self, unseen: float) -> Iterator[Table[Decision]]:
+        """Costs that an option must outweigh to replace a default. `unseen` is added for one that no build has had."""
         for layer, decisions in self._decisions.items():
             for decision in decisions:
                 picks = range(1, len(decision.options))
@@ -119,7 +120,7 @@ class GraphTuner:
 def _decisions(
     sources: Mapping[Layer, Sequence[Layer]], trials: Mapping[Task, Collection[Trial]], earlier: Choices
 ) -> Iterator[tuple[Layer, list[Decision]]]:
-    """For each layer, those that have more than one option: its configs in order, and then its layout."""
+    """Each layer's decisions that have more than one option: its configs in order, and then its layout."""
     readers: dict[Layer, list[Layer]] = {layer: [] for layer in sources}
     for layer, writers in sources.items():
         for writer in writers:

@@ -9,14 +9,14 @@ from itertools import chain, islice
 
 import numpy as np
 
-from tensmith.autotune.measure import MeasureOption, Measurer, measuring
+from tensmith.arguments import check_count
+from tensmith.autotune.measure import MeasureOption, Measurer, open_measurer
 from tensmith.autotune.task import Task
 from tensmith.dispatch import log
-from tensmith.dispatch.context import logger
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
+from tensmith.messages import logger
 from tensmith.plan import Step
-from tensmith.timing import check_count
 
 Callback = Callable[["Tuner", Sequence[Choice], Sequence[Trial]], object]
 
@@ -35,7 +35,7 @@ class Tuner:
         self._usable: dict[Choice, bool] = {}
 
     def candidates(self) -> Iterable[Choice]:
-        """Best first. Those that are known or not valid are passed over, and random ones follow the last."""
+        """Choices to try, best first. Known and invalid ones are passed over, and random ones follow the last."""
         raise NotImplementedError
 
     @property
@@ -61,7 +61,7 @@ class Tuner:
         return choice not in self.trials and self._is_usable(choice)
 
     def _is_usable(self, choice: Choice) -> bool:
-        """It is valid, and does not merely differ from an earlier one in knobs that have no effect."""
+        """Whether the choice is valid, and does not merely differ from an earlier one in knobs that have no effect."""
         for each in (self.task.default, choice):
             if each not in self._usable:
                 steps = self.task.steps(each)
@@ -88,6 +88,7 @@ class Tuner:
                 logger.warning("%s is not tuned, as its default cannot be measured: %s", trial.setting, trial.message)
 
     def step(self, measurer: Measurer, size: int) -> list[Trial]:
+        """Measures one batch of at most `size` choices."""
         batch = self.next_batch(min(size, measurer.batch_size))
         self.update(trials := measurer.measure(self.task, batch) if batch else [])
         return trials
@@ -110,7 +111,7 @@ class Tuner:
             for callback in callbacks:
                 if hasattr(callback, "__enter__"):
                     stack.enter_context(callback)  # type: ignore[arg-type]
-            measurer = stack.enter_context(measuring(measure_option or MeasureOption()))
+            measurer = stack.enter_context(open_measurer(measure_option or MeasureOption()))
             done = since_best = 0
             while (left := min(n_trial - done, (early_stopping or n_trial) - since_best)) > 0:
                 if not (trials := self.step(measurer, left)):

@@ -55,7 +55,10 @@ class BayesianTuner(Tuner):
         return [*own, *sorted(related, key=lambda trial: -likeness[trial.setting])][:_MOST_TRIALS]
 
     def _pool(self, known: Sequence[Trial]) -> list[Choice]:
-        """Each implementation's best stays a leader, since a rival may only need one knob moved."""
+        """The choices to pick among: those near a leader, and those like the best of similar tasks.
+
+        Each implementation's best stays a leader, since a rival may only need one knob moved.
+        """
         ranking = [trial.choice for trial in self.ranking()] or [self.task.default]
         leaders = [*ranking[:_LEADERS], *{x.implementation: x for x in reversed(ranking)}.values()]
         pool = [neighbour for leader in dict.fromkeys(leaders) for neighbour in self.space.neighbours(leader)]
@@ -69,6 +72,7 @@ class BayesianTuner(Tuner):
 
 
 def _covariance(settings: Sequence[Setting], choices: Sequence[Choice]) -> Array:
+    """The prior covariance of the log times of these choices, each in its setting."""
     distinct = list(dict.fromkeys(settings))
     task = _numbered(settings)
     alike = np.array([[similarity(a, b) for b in distinct] for a in distinct])[np.ix_(task, task)]

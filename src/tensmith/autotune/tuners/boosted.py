@@ -43,13 +43,13 @@ class XGBTuner(Tuner):
         yield from (self.space.mutated(leaders[0], self.rng) for _ in range(_WALKERS))
 
     def _changes(self, choices: Iterable[Choice]) -> list[Set[tuple[str, Knob]]]:
-        """How each differs from its implementation's best trial."""
+        """For each choice, the knobs and values in which it differs from its implementation's best trial."""
         ranking = [*(trial.choice for trial in self.ranking()), *self.space.defaults]
         best = {choice.implementation: choice for choice in reversed(ranking)}
         return [choice.config.items() - best[choice.implementation].config.items() for choice in choices]
 
     def _varied(self, scores: dict[Choice, float]) -> Iterator[Choice]:
-        """The new ones, best first, but so that a batch does not stake all on one idea."""
+        """The new choices, best first, but so that a batch does not stake all on one idea."""
         changes = dict(zip(scores, self._changes(scores), strict=True))
         while scores:
             del scores[choice := max(scores, key=scores.__getitem__)]

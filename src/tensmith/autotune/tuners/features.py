@@ -11,7 +11,7 @@ _WORST = 0.5  # how much slower a bad config is teaches nothing, and would drown
 
 
 def log_time(trial: Trial) -> float:
-    """0 for the default."""
+    """The logarithm of the trial's time over the default's."""
     return _WORST if trial.error or not trial.relative else min(math.log(trial.relative), _WORST)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tensmith.arguments import check_count
 from tensmith.autotune.task import Task
 from tensmith.autotune.tuners.base import Tuner
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import InputError
-from tensmith.timing import check_count
 
 _MOST_BIRTHS = 500  # for one batch; if none of so many is new, the population has nothing more to give
 

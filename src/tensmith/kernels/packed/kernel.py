@@ -140,7 +140,7 @@ class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
                 floats.multiply(distant, unpacked_once(floats, weights, scratch), columns, results, scratch)
 
     def _rounded(self, left: Left, rows: Span, weights: Weights, scratch: Scratch) -> Left:
-        """Once for all of a thread's tasks on these rows."""
+        """`left` with its rows rounded to 8 bits in scratch, once for all of a thread's tasks on those rows."""
         size = rounded_size(self.dot, self.op.block)
         shape = (rows.most, self.blocks * size)
         layout = spaced_rows(Layout.row_major(2), shape, self.dot.left)

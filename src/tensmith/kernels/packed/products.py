@@ -23,7 +23,7 @@ _MOST_STEPS = 8  # in a longer body, LLVM reorders the additions of a dot that d
 
 
 def dot_for_rounded(target: Target) -> Dot:
-    """The deepest that takes signed activations. Without one, the rounded activations are multiplied as floats."""
+    """The deepest dot that takes signed activations. Without one, the rounded activations are multiplied as floats."""
     for left, right in ((uint8, int8), (int8, int8), (int16, int16)):
         if (dot := target.dot(left, right, int32)).intrinsic:
             return replace(dot, left=right, right=left, swapped=True) if left == uint8 else dot
@@ -31,7 +31,7 @@ def dot_for_rounded(target: Target) -> Dot:
 
 
 class UnpackingProduct(Product):
-    """Unpacks in registers, for every tile again. With an integer dot, rows are as `round_block` writes them."""
+    """A product that unpacks in registers, anew for every tile. An integer dot's rows come from `round_block`."""
 
     def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, weights: Weights) -> None:
         block = weights.op.block
@@ -40,7 +40,7 @@ class UnpackingProduct(Product):
         self.totals, self.weights = FLOAT_DOT, weights
 
     def right(self, blocks: int) -> Right:
-        """Its pointers are to the scales."""
+        """The right operand. Its pointers are to each block's scales, from which the block's number follows."""
         weights = self.weights
 
         def unpack(scales: Pointer, k: Dim, n: int) -> Expr:
@@ -84,7 +84,10 @@ def rounded_size(dot: Dot, block: int) -> int:
 
 
 def round_block(dot: Dot, weights: Weights, source: Pointer, into: Pointer) -> None:
-    """For an integer dot the step and the block's sum follow it. A zero point that never varies is in that sum."""
+    """Rounds one block of activations to 8 bits.
+
+    For an integer dot, the block's step and its sum follow it. A zero point that never varies is in that sum.
+    """
     op, lanes = weights.op, _run(weights.op.block)
     largest, total = Register(e.const(0, int32, lanes)), Register(e.const(0, float32, lanes))
     with loop(op.block // lanes) as i:  # as integers, sizes compare in one instruction and a NaN wins

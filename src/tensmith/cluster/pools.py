@@ -1,4 +1,4 @@
-"""A pool whose processes are on a cluster's workers."""
+"""Pools whose processes are on a cluster's workers."""
 
 from __future__ import annotations
 
@@ -28,18 +28,18 @@ _REJOIN_SECONDS = 10  # that a worker has to come back, when it was the last
 
 
 @dataclass
-class _Flight:
+class _Job:
     number: int
     call: Parcel
     member: Member
     task: distributed.Future[bytes | None]
 
 
-class Fleet:
-    """Builds on the workers that offer `resource`. A job whose worker is lost goes to another, and is not blamed.
+class RemotePool:
+    """Builds on the workers that offer `resource`. A job whose worker is lost goes to another, and does not fail.
 
-    Each task is pinned to a worker, which can then keep what it was sent. No worker is given more than it can start
-    at once, since priorities order only the tasks that wait at one worker.
+    Each task is pinned to a worker, which can then keep what it was sent. No worker is given more than it can start at
+    once, since priorities order only the tasks that wait at one worker.
     """
 
     error = "build"
@@ -72,31 +72,31 @@ class Fleet:
         """Workers start on the first arguments while the later ones are being made."""
         if shared is not self._shared[0]:
             self._shared = shared, Parcel(shared)
-        waiting, flying, results = deque[tuple[int, Parcel]](), dict[futures.Future[Any], _Flight](), dict[int, Any]()
+        waiting, running, results = deque[tuple[int, Parcel]](), dict[futures.Future[Any], _Job](), dict[int, Any]()
         try:
             for number, argument in enumerate(arguments):
                 waiting.append((number, Parcel((function, argument))))
-                results |= self._land(flying, waiting, 0)
-                self._launch(flying, waiting)
-            while waiting or flying:
-                self._launch(flying, waiting)
-                results |= self._land(flying, waiting, POLL_SECONDS)
+                results |= self._collect(running, waiting, 0)
+                self._launch(running, waiting)
+            while waiting or running:
+                self._launch(running, waiting)
+                results |= self._collect(running, waiting, POLL_SECONDS)
         finally:
-            for answer in list(flying):
-                _drop(flying, answer)
+            for answer in list(running):
+                _drop(running, answer)
         return [results[number] for number in range(len(results))]
 
-    def _launch(self, flying: dict[futures.Future[Any], _Flight], waiting: deque[tuple[int, Parcel]]) -> None:
-        busy = Counter(flight.member for flight in flying.values())
+    def _launch(self, running: dict[futures.Future[Any], _Job], waiting: deque[tuple[int, Parcel]]) -> None:
+        busy = Counter(job.member for job in running.values())
         for member in self._await_members():
             for _ in range(min(self._slots(member) - busy[member], len(waiting))):
                 number, call = waiting.popleft()
                 task = self._submit(member, call)
                 loop = self._roster.client.loop.asyncio_loop
-                flying[asyncio.run_coroutine_threadsafe(_result(task), loop)] = _Flight(number, call, member, task)
+                running[asyncio.run_coroutine_threadsafe(_result(task), loop)] = _Job(number, call, member, task)
 
     def _await_members(self) -> list[Member]:
-        """Dask would let a task wait for ever."""
+        """The workers, or an error if none comes back soon. Dask would let a task wait for ever."""
         for _ in range(int(_REJOIN_SECONDS / POLL_SECONDS)):
             if members := self.members():
                 return members
@@ -120,22 +120,22 @@ class Fleet:
         except distributed.client.ClosedClientError as error:
             raise self._roster.lost() from error
 
-    def _land(
-        self, flying: dict[futures.Future[Any], _Flight], waiting: deque[tuple[int, Parcel]], patience: float
+    def _collect(
+        self, running: dict[futures.Future[Any], _Job], waiting: deque[tuple[int, Parcel]], patience: float
     ) -> dict[int, Any]:
-        """The results that have come. Jobs that will have none go back to waiting."""
-        done, results = futures.wait(flying, patience, futures.FIRST_COMPLETED).done, {}
+        """The results that have come, by job number. Jobs whose worker was lost go back to waiting."""
+        done, results = futures.wait(running, patience, futures.FIRST_COMPLETED).done, {}
         members = self.members()
-        for answer in [answer for answer, flight in flying.items() if answer in done or flight.member not in members]:
+        for answer in [answer for answer, job in running.items() if answer in done or job.member not in members]:
             reply = self._reply(answer) if answer in done else None
-            flight = _drop(flying, answer)
+            job = _drop(running, answer)
             if reply is None:
-                flight.member.held.clear()
-                waiting.appendleft((flight.number, flight.call))
+                job.member.held.clear()
+                waiting.appendleft((job.number, job.call))
             elif isinstance(result := pickle.loads(reply), ClusterError):
-                raise ClusterError(f"the worker at {flight.member.address} cannot be used: {result}")
+                raise ClusterError(f"the worker at {job.member.address} cannot be used: {result}")
             else:
-                results[flight.number] = result
+                results[job.number] = result
         return results
 
     def _reply(self, answer: futures.Future[bytes | None]) -> bytes | None:
@@ -150,19 +150,19 @@ class Fleet:
             raise ClusterError(f"{self._roster.address} could not run a task: {error!r}. {advice}") from error
 
 
-class Devices(Fleet):
+class DevicePool(RemotePool):
     """Runs code on at most `limit` of the workers with a key. Each gives all of itself to one task at a time."""
 
     error = "run"
 
-    def __init__(self, roster: Roster, key: str, priority: int, limit: int | None, model: Member) -> None:
-        """Workers that join later are used if they are like `model`."""
+    def __init__(self, roster: Roster, key: str, priority: int, limit: int | None, first: Member) -> None:
+        """Workers that join later are used if they are like `first`."""
         super().__init__(roster, key, priority)
-        self._limit, self._kind = limit, model.kind
+        self._limit, self._kind = limit, first.kind
         self._chosen: list[Member] = []
 
     def members(self) -> list[Member]:
-        """The least busy are chosen, and kept for as long as they last, since they have the weights."""
+        """The least busy workers are chosen, and kept for as long as they last, since they have the weights."""
         fitting = []
         for member in super().members():
             if member.kind == self._kind:
@@ -188,7 +188,7 @@ async def _result(task: distributed.Future[R]) -> R:
     return result
 
 
-def _drop(flying: dict[futures.Future[Any], _Flight], answer: futures.Future[Any]) -> _Flight:
+def _drop(running: dict[futures.Future[Any], _Job], answer: futures.Future[Any]) -> _Job:
     answer.cancel()
-    flying[answer].task.release()
-    return flying.pop(answer)
+    running[answer].task.release()
+    return running.pop(answer)

@@ -13,9 +13,9 @@ from tensmith.autotune.builds import Build, Choices, alternate, turn_seconds
 from tensmith.autotune.plans.precisions import allow_precisions
 from tensmith.autotune.plans.tuner import GraphTuner
 from tensmith.autotune.task import kernel_steps
-from tensmith.dispatch.context import logger
 from tensmith.dtypes import Array
 from tensmith.graph import Node
+from tensmith.messages import logger
 from tensmith.runtime.executable import Feeds
 
 _FEWEST_ROUNDS = 7
@@ -27,10 +27,12 @@ _MOST_PROPOSALS = 100
 _LEAST_GAIN = 0.01
 
 
-class Finals:
-    """An attempt is one build, timed in turn with the untuned one. Each kernel has a clock, so it tests every layer.
+class Verifier:
+    """Finds the fastest build of the whole model.
 
-    The graph tuner's last word and the fastest attempt then have to beat the untuned model in a fresh comparison.
+    An attempt is one build, timed in turn with the untuned one. Each kernel has a clock, so one attempt tests every
+    layer. The graph tuner's final proposal and the fastest attempt then have to beat the untuned model in a fresh
+    comparison.
     """
 
     def __init__(
@@ -49,6 +51,15 @@ class Finals:
         self._attempts: list[tuple[Choices, bool]] = [({}, True)]  # and whether each was accurate
         self._leader, self._lead = untuned, 1.0
 
+    @property
+    def untuned_seconds(self) -> float:
+        """Of one run in the last comparison, averaged over the sizes."""
+        return float(self._untuned_totals().mean())
+
+    def _untuned_totals(self) -> Array:
+        totals: Array = np.median(self.times[self.untuned].sum(axis=2), axis=0)
+        return totals
+
     def shares(self) -> dict[Node, float]:
         """Each anchor's part of the untuned time."""
         anchors = [anchor for (part,) in self._parts for anchor in part]
@@ -56,8 +67,8 @@ class Finals:
         return dict(zip(anchors, shares.tolist(), strict=True))
 
     def _shares(self, build: Build, parts: Sequence[Sequence[Sequence[Node]]]) -> Array:
-        """By round and part. Each size counts alike."""
-        totals = np.median(self.times[self.untuned].sum(axis=2), axis=0) + 1e-12
+        """Each part's seconds in `build` over the whole untuned time, by round and part. Each size counts alike."""
+        totals = self._untuned_totals() + 1e-12
         shares: Array = (build.seconds_in(parts, self.times[build]) / totals[:, None]).mean(axis=1)
         return shares
 
@@ -67,7 +78,7 @@ class Finals:
         return min(self._budget * share, _USUAL_ATTEMPTS * self._attempt_seconds()) + self._ending_seconds()
 
     def _timing_seconds(self) -> float:
-        """For an attempt: worth what its build cost, and longer under a large budget."""
+        """How long to time an attempt: in proportion to what its build cost, and longer under a large budget."""
         usual = max(self._build_seconds[-1] / 3, min(self._budget * _TIMING_SHARE, _LONGEST_TIMING))
         return max(usual, _FEWEST_ROUNDS * 2 * self._turn_seconds)
 
@@ -114,7 +125,10 @@ class Finals:
         return self._winner(rivals)
 
     def _attempt(self, tuner: GraphTuner, choices: Choices) -> bool:
-        """Whether the build is accurate. The tuner learns its times either way."""
+        """Builds and times the choices, and says whether the build is accurate.
+
+        The tuner learns its times either way.
+        """
         for tried, is_accurate in self._attempts:
             if tried == choices:
                 return is_accurate
@@ -134,7 +148,7 @@ class Finals:
         return build, is_accurate
 
     def _build(self, choices: Choices) -> Build | None:
-        """None if it is not accurate."""
+        """The build with these choices, made anew only if need be, or None if it is not accurate."""
         for build in (self.untuned, self._leader, *self.times):
             if build.choices == choices:
                 return build if (choices, True) in self._attempts else None
@@ -145,11 +159,11 @@ class Finals:
         self.times = alternate([self.untuned, *rivals], self._feeds, seconds, _FEWEST_ROUNDS)
 
     def _ratio(self, build: Build) -> tuple[Array, Array]:
-        """Of whole runs, by size."""
+        """The build's time over the untuned one's for each size, and the standard error of that."""
         return _ratio(self.times[build].sum(axis=2), self.times[self.untuned].sum(axis=2))
 
     def _winner(self, rivals: Sequence[Build]) -> tuple[Build, float]:
-        """It must be clearly faster than the untuned build, and slower at no size."""
+        """The fastest build that is clearly faster than the untuned one and slower at no size, with its ratio."""
         best, least = self.untuned, 1.0
         for build in rivals:
             ratio, error = self._ratio(build)
@@ -164,7 +178,10 @@ def _proposals(tuner: GraphTuner) -> Iterator[Choices]:
 
 
 def _timed_anchors(untuned: Build, layers: Sequence[Layer]) -> list[list[list[Node]]]:
-    """A layer that makes a summary in its tasks also pays for that reduction where another config sets it apart."""
+    """For each layer, the anchors whose time counts as its own.
+
+    Those include a reduction that runs in the layer's tasks by default, since another config may set it apart.
+    """
     steps = kernel_steps(untuned.graph, untuned.plan.steps)
     summaries = {anchors[-1]: step.summary.anchor for step, anchors in steps if step.summary}
     return [
@@ -174,7 +191,7 @@ def _timed_anchors(untuned: Build, layers: Sequence[Layer]) -> list[list[list[No
 
 
 def _ratio(times: Array, untuned: Array) -> tuple[Array, Array]:
-    """The median over rounds, which are the first axis, and its standard error."""
+    """The median of the ratios over the rounds, which are the first axis, and its standard error."""
     ratios = (times + 1e-12) / (untuned + 1e-12)
     median = np.median(ratios, axis=0)
     return median, 1.86 * np.median(np.abs(ratios - median), axis=0) / np.sqrt(len(ratios))

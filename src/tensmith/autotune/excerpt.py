@@ -1,4 +1,4 @@
-"""A site's nodes, cut out of their model as a small model that meets its data as they do."""
+"""A site's nodes, cut out of their model as a small model of their own. This is what a trial builds and times."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tensmith import sym
+from tensmith.cache_sweep import BALLAST, ballast_shape
 from tensmith.compute.evaluate import evaluate, evaluate_at, from_array, terms_of
 from tensmith.compute.tensor import Tensor, axes_over, lookup
 from tensmith.dispatch.workload import Choice
@@ -26,16 +27,13 @@ from tensmith.plan.ir import fingerprint
 from tensmith.plan.planner import problem_of
 from tensmith.plan.sites import Site
 from tensmith.sym import Shape, Symbol
-from tensmith.timing import BALLAST, ballast_shape
-
-Feeds = dict[str, Array]
 
 _POINTS = 2048  # outputs that are checked
 _MOST_TERMS = 1 << 20  # that the reference evaluates
 
 
 @dataclass(frozen=True)
-class Pick(Op):
+class AtPoints(Op):
     """The elements at `points`, which has a row of indices for each axis."""
 
     def infer(self, x: TensorType, points: TensorType) -> TensorType:
@@ -45,8 +43,8 @@ class Pick(Op):
         return x[[lookup(points[axis, index[0]], size) for axis, size in enumerate(x.shape)]]
 
 
-class Cut:
-    """A step before the site's own writes each input in its layout, and one after picks outputs to check.
+class Excerpt:
+    """Steps before the site's own write each input in its layout, and one after picks the outputs to check.
 
     So activations lie in the workspace and in the threads' caches, as they do in the model.
     """
@@ -68,7 +66,7 @@ class Cut:
             new[node.output] = self._add(node.op, [new.get(x, x) for x in node.inputs], node.output.type)
         self._result = result = self._nodes[-1].output
         points = Value(TensorType(int64, (result.rank, _POINTS)), name="points")
-        picked = self._add(Pick(), [result, points], Pick().infer(result.type, points.type))
+        picked = self._add(AtPoints(), [result, points], AtPoints().infer(result.type, points.type))
         self._after = Step((self._last_group(),))
         # An input with no elements names the open sizes, since the other shapes may only hold formulas of them.
         sizes = Value(TensorType(bool_, (0, *_with_bounds(*(node.symbols for node in own)))), name="sizes")
@@ -76,12 +74,12 @@ class Cut:
         self._fingerprint = fingerprint(self.graph)
 
     @cached_property
-    def flushing(self) -> Cut:
-        """For the same feeds, with a step that empties the caches. Only the first input is written after that."""
-        return Cut(self._site, self._default, flushes=True)
+    def flushing(self) -> Excerpt:
+        """The same excerpt with a step that empties the caches. Only the first input is written after that step."""
+        return Excerpt(self._site, self._default, flushes=True)
 
     def _flush(self) -> tuple[list[Value], list[Value]]:
-        """What this adds to the inputs, which the device provides, and to the outputs."""
+        """Adds the step that reads the ballast. Gives the input that the device must provide, and the new output."""
         ballast = Value(TensorType(int32, ballast_shape(self._target, self._target.cores)), name=BALLAST)
         total = Reduce("add", (1,))
         swept = self._add(total, [ballast], total.infer(ballast.type))
@@ -107,7 +105,7 @@ class Cut:
 
     @property
     def timed(self) -> slice:
-        """Which of a built cut's kernels are the site's."""
+        """Which of a built excerpt's kernels are the site's."""
         return slice(len(self._before), -1)
 
     def plan(self, choice: Choice) -> Plan:
@@ -118,7 +116,7 @@ class Cut:
     def _moved(self, group: Group) -> Group:
         return replace(group, nodes=tuple(self._ids[i] for i in group.nodes), anchor=self._ids[group.anchor])
 
-    def feeds(self, sizes: Mapping[Symbol, int]) -> Feeds:
+    def feeds(self, sizes: Mapping[Symbol, int]) -> dict[str, Array]:
         rng = np.random.default_rng(0)
         shapes = {x: [likely_size(n, sizes) for n in x.shape] for x in (*self.graph.inputs, self._result)}
         feeds = {x.name: _sample(x, shapes[x], rng) for x in self.graph.inputs}
@@ -127,7 +125,7 @@ class Cut:
         extents = np.array(shapes[self._result], np.int64).reshape(-1, 1)
         return feeds | {"points": np.clip(spread * extents, 0, extents - 1).astype(np.int64)}
 
-    def reference(self, feeds: Feeds) -> Array:
+    def reference(self, feeds: dict[str, Array]) -> Array:
         """The first outputs by the operators' plain definitions: as many as NumPy can afford."""
         given = zip(self.graph.inputs[0].shape[1:], feeds["sizes"].shape[1:], strict=True)
         sizes = {symbol: size for symbol, size in given if isinstance(symbol, Symbol)}

@@ -1,0 +1,121 @@
+"""Trials and verdicts as JSON. docs/tuning.md describes the format, whose released fields never change."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from tensmith.dispatch.json_fields import expect, list_of, number
+from tensmith.dispatch.records import FP32, Accuracy, Machine, Setting, Trial, Verdict
+from tensmith.dispatch.workload import Choice, Operand, Workload
+
+VERSION = 1
+_REDUCED = "reduced-"  # starts the kind of a record of any other precision, so that readers that know none skip it
+
+
+def to_json(record: Trial | Verdict) -> dict[str, Any]:
+    kind, body = ("trial", _from_trial(record)) if isinstance(record, Trial) else ("verdict", _from_verdict(record))
+    kind = _REDUCED + kind if "precision" in body["machine"] else kind
+    return {"tensmith": VERSION, "kind": kind, **body, "timestamp": record.timestamp}
+
+
+def _from_trial(trial: Trial) -> dict[str, Any]:
+    setting, workload = trial.setting, trial.setting.workload
+    operands = [asdict(operand) for operand in workload.operands]
+    return {
+        "workload": {"op": workload.op, "attributes": dict(workload.attributes), "operands": operands},
+        "epilogue": setting.epilogue,
+        "sizes": setting.sizes,
+        "machine": _from_machine(setting.machine),
+        **_from_choice(trial.choice),
+        "default": trial.is_default,
+        "seconds": trial.costs,
+        "relative": trial.relative,
+        "error": trial.error,
+        "message": trial.message,
+    }
+
+
+def _from_verdict(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "graph": verdict.graph,
+        "sizes": [dict(sizes) for sizes in verdict.sizes],
+        "machine": _from_machine(verdict.machine),
+        "untuned_seconds": verdict.untuned_seconds,
+        "tuned_seconds": verdict.tuned_seconds,
+        "choices": [{"node": node, "op": op, **_from_choice(x)} for (node, op), x in verdict.choices.items()],
+        **({"accuracy": asdict(verdict.accuracy)} if verdict.accuracy else {}),
+        **({"weights": verdict.weights} if verdict.weights else {}),
+    }
+
+
+def _from_machine(machine: Machine) -> dict[str, Any]:
+    return {name: value for name, value in asdict(machine).items() if (name, value) != ("precision", FP32)}
+
+
+def _from_choice(choice: Choice) -> dict[str, Any]:
+    layout = {"layout": choice.layout} if choice.layout else {}
+    return {"implementation": choice.implementation, "config": dict(choice.config), **layout}
+
+
+def from_json(data: dict[str, Any], source: str) -> Trial | Verdict:
+    """Raises KeyError or ValueError for what is not a record. Fields that later versions add are ignored."""
+    if expect(int, data["tensmith"]) != VERSION:
+        raise ValueError(f"it is in version {data['tensmith']!r} of the format, which needs a newer Tensmith")
+    if (kind := expect(str, data["kind"]).removeprefix(_REDUCED)) not in ("trial", "verdict"):
+        raise ValueError(f"a record of kind {data['kind']!r} needs a newer Tensmith")
+    return _trial(data, source) if kind == "trial" else _verdict(data, source)
+
+
+def _trial(data: dict[str, Any], source: str) -> Trial:
+    sizes = tuple(list_of(int, shape) for shape in list_of(list, data["sizes"]))
+    return Trial(
+        Setting(_workload(expect(dict, data["workload"])), list_of(str, data["epilogue"]), sizes, _machine(data)),
+        _choice(data, source),
+        expect(bool, data["default"]),
+        tuple(map(number, expect(list, data["seconds"]))),
+        None if data["relative"] is None else number(data["relative"]),
+        None if data["error"] is None else expect(str, data["error"]),
+        expect(str, data["message"]),
+        number(data["timestamp"]),
+    )
+
+
+def _verdict(data: dict[str, Any], source: str) -> Verdict:
+    choices = {
+        (list_of(int, x["node"]), expect(str, x["op"])): _choice(x, source) for x in list_of(dict, data["choices"])
+    }
+    sizes = tuple({name: expect(int, size) for name, size in x.items()} for x in list_of(dict, data["sizes"]))
+    untuned, tuned, timestamp = (number(data[name]) for name in ("untuned_seconds", "tuned_seconds", "timestamp"))
+    accuracy = _accuracy(expect(dict, data["accuracy"])) if "accuracy" in data else None
+    graph, weights = expect(str, data["graph"]), expect(str, data.get("weights", ""))
+    return Verdict(graph, _machine(data), choices, sizes, untuned, tuned, timestamp, accuracy, weights)
+
+
+def _accuracy(data: dict[str, Any]) -> Accuracy:
+    held_out = None if data["held_out_error"] is None else number(data["held_out_error"])
+    return Accuracy(number(data["tolerance"]), number(data["error"]), held_out)
+
+
+def _workload(data: dict[str, Any]) -> Workload:
+    attributes = tuple((name, expect(str, value)) for name, value in expect(dict, data["attributes"]).items())
+    return Workload(expect(str, data["op"]), attributes, tuple(map(_operand, list_of(dict, data["operands"]))))
+
+
+def _operand(data: dict[str, Any]) -> Operand:
+    shape = tuple(None if size is None else expect(int, size) for size in expect(list, data["shape"]))
+    return Operand(expect(str, data["dtype"]), shape, expect(bool, data["constant"]))
+
+
+def _machine(record: dict[str, Any]) -> Machine:
+    data = expect(dict, record["machine"])
+    if expect(int, data["threads"]) < 1:
+        raise ValueError("a machine has at least one thread")
+    cpu, architecture = expect(str, data["cpu"]), expect(str, data["architecture"])
+    precision = expect(str, data["precision"]) if record["kind"].startswith(_REDUCED) else FP32
+    return Machine(cpu, architecture, expect(int, data["vector_bytes"]), data["threads"], precision)
+
+
+def _choice(data: dict[str, Any], source: str) -> Choice:
+    config = {knob: x if type(x) in (bool, str) else expect(int, x) for knob, x in expect(dict, data["config"]).items()}
+    return Choice(expect(str, data["implementation"]), config, source, expect(str, data.get("layout", "")))

@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tensmith import autotune
-from tensmith.autotune.measure import measuring
+from tensmith.autotune.measure import open_measurer
 from tensmith.dispatch import log
 from tensmith.dispatch.space import ConfigSpace
 
@@ -116,7 +116,7 @@ def main() -> None:
         tasks = autotune.extract_from_program(model, threads=2)
         task = next(x for x in tasks if str(x.workload).startswith(start))
         tables.append(Timetable(Task(task.setting, task.sites, task.sizes, task.footprint), options.log))
-    with measuring(autotune.measure_option()) as measurer:
+    with open_measurer(autotune.measure_option()) as measurer:
         for table in tables:
             table.fill(measurer, deadline)
     if options.measure_for:

@@ -17,7 +17,7 @@ from simulated_gpu import Driver, simulated
 
 import tensmith as ts
 from tensmith import autotune, compiler, device, ops, te
-from tensmith.autotune.measure import measuring
+from tensmith.autotune.measure import open_measurer
 from tensmith.dtypes import int64
 from tensmith.errors import InputError, RunError, TargetError
 from tensmith.runtime.gpu import arrays, resources
@@ -332,6 +332,6 @@ def test_a_kernel_that_faults_costs_only_its_worker(hardware):
         return replace(artifact, objects=(launches, *artifact.objects[1:]))
 
     option = autotune.measure_option(autotune.LocalBuilder(n_parallel=1, build_func=build))
-    with measuring(option) as measurer:
+    with open_measurer(option) as measurer:
         trials = measurer.measure(task, [faulty, sound])
     assert "ILLEGAL_ADDRESS" in trials[0].message and not trials[1].error

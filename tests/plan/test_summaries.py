@@ -12,7 +12,7 @@ from random_plans import random_plan
 from reference import run_reference
 
 from tensmith import compiler, ops
-from tensmith.autotune.cut import Cut
+from tensmith.autotune.excerpt import Excerpt
 from tensmith.autotune.task import extract_tasks
 from tensmith.plan import Plan, make_plan
 
@@ -48,7 +48,7 @@ def test_any_tiling_gives_the_same_result(model):
 def test_the_tuner_can_cut_out_a_chain_that_has_a_summary():
     graph = traced(squeeze_and_excite, x=(1, 8, 3, 3))
     task = extract_tasks(graph, replace(HOST, cores=1), [{}])[0]
-    cut = Cut(task.sites[0], task.default)
+    cut = Excerpt(task.sites[0], task.default)
     expected = cut.reference(feeds := cut.feeds({}))
     (picked,) = run_guarded(compiler.build(cut.graph, cut.plan(task.default)), feeds)
     np.testing.assert_allclose(picked[: len(expected)], expected, atol=1e-4 * abs(expected).max())

@@ -1,7 +1,6 @@
 """Says what a photograph shows, with a trained ResNet-50 that is compiled from PyTorch.
 
-pip install '.[torch]' transformers pillow
-python examples/classify_image.py photo.jpg
+Usage: python classify_image.py PHOTO. It needs torch, transformers and pillow.
 """
 
 import argparse

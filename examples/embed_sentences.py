@@ -1,7 +1,6 @@
 """Ranks sentences by their likeness to a question, with a trained MiniLM that is compiled once for every length.
 
-pip install . huggingface_hub tokenizers
-python examples/embed_sentences.py "How do I make my model faster?"
+Usage: python embed_sentences.py [QUESTION]. It needs huggingface_hub and tokenizers.
 """
 
 import sys

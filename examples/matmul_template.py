@@ -6,7 +6,8 @@ import numpy as np
 
 from tensmith import autotune, te
 
-size, trials = (*map(int, sys.argv[1:]), *[512, 48][len(sys.argv) - 1 :])
+size = int(sys.argv[1]) if len(sys.argv) > 1 else 512
+trials = int(sys.argv[2]) if len(sys.argv) > 2 else 48
 
 
 @autotune.template("example/matmul")

@@ -1,80 +1,143 @@
-"""The manual's examples run, its links lead somewhere, and what it copies from the source is current."""
+"""Every page's code runs, its links lead somewhere, and what it names exists. manual.py says how a page is followed."""
 
+import multiprocessing
 import re
-import shlex
-from pathlib import Path
+import shutil
+import tomllib
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise, takewhile
 
 import numpy as np
 import onnx
+import onnx_text
 import pytest
+from manual import ROOT, blocks, follow, tokens
 from onnx.numpy_helper import from_array
+from typer.main import get_command
 
-import tensmith as ts
-from tensmith.cli import main
+from tensmith.autotune.record import Trial, load_from_file
+from tensmith.cli import app
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+PAGES = sorted(page for folder in (".", "docs", "examples") for page in (ROOT / folder).glob("*.md"))
 CLASSIFIER = """
-<ir_version: 10, opset_import: ["" : 18]>
-classifier (float[batch, 3, 224, 224] x) => (float[batch, 10] logits) {
+(float[batch, 3, 224, 224] x) => (float[batch, 10] logits) {
     features = Conv <strides = [4, 4]> (x, w)
     pooled = GlobalAveragePool (features)
     logits = Flatten (pooled)
-}
-"""
+}"""
+DECODER = """
+(int64[batch, new] input_ids, int64[batch, total] attention_mask, int64[batch, new] position_ids,
+ float[batch, past, 32] "past_key_values.0.key")
+=> (float[batch, new, 64] logits, float[batch, ?, 32] "present.0.key") <int64[1] steps = {1}> {
+    words = Gather (vocabulary, input_ids)
+    places = Gather (positions, position_ids)
+    hidden = Add (words, places)
+    "present.0.key" = Concat <axis = 1> ("past_key_values.0.key", hidden)
+    context = ReduceMean ("present.0.key", steps)
+    mixed = Add (hidden, context)
+    logits = MatMul (mixed, head)
+}"""
 
 
-def blocks(page, language):
-    return [code for name, code in FENCED.findall((ROOT / page).read_text()) if name == language]
-
-
-def prose(path):
-    return FENCED.sub("", path.read_text())
-
-
-def anchors(path):
-    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+def each_page(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @pytest.fixture
-def readers_folder(tmp_path, monkeypatch):
-    """Holds the files that the examples name. Tuning there takes two seconds, whatever its budget."""
-    monkeypatch.chdir(tmp_path)
-    rng, model, tune = np.random.default_rng(0), onnx.parser.parse_model(CLASSIFIER), ts.tune
-    model.graph.initializer.append(from_array(rng.standard_normal((10, 3, 4, 4), np.float32), "w"))
-    onnx.save(model, "model.onnx")
-    np.save("x.npy", rng.standard_normal((1, 3, 224, 224), np.float32))
-    monkeypatch.setattr("tensmith.api.tune", lambda model, budget, log, **options: tune(model, 2, log, **options))
+def folder(tmp_path):
+    """Holds the files that the pages take for granted."""
+    for name, graph, weights in [
+        ("model.onnx", CLASSIFIER, {"w": (10, 3, 4, 4)}),
+        ("decoder.onnx", DECODER, {"vocabulary": (64, 32), "positions": (128, 32), "head": (32, 64)}),
+    ]:
+        model = onnx_text.model(graph)
+        model.graph.initializer.extend(from_array(onnx_text.floats(*shape), key) for key, shape in weights.items())
+        onnx.save(model, tmp_path / name)
+    np.save(tmp_path / "x.npy", onnx_text.floats(1, 3, 224, 224))
+    np.save(tmp_path / "samples.npy", onnx_text.floats(4, 1, 3, 224, 224))
+    (tmp_path / "photo.jpg").write_bytes(b"P6 8 8 255\n" + bytes(range(192)))  # Pillow goes by the contents
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("*.jsonl", "out"))
+    return tmp_path
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/deployment.md", "docs/precision.md"])
-def test_the_python_examples_run(page, readers_folder):
-    names = {}
-    for code in blocks(page, "python"):
-        exec(compile(code, page, "exec"), names)
-    assert names["logits"].shape[0] == 1 and np.isfinite(names["logits"]).all()
+def follow_apart(blocks, folder):
+    """Pages register operators and kernels, which other tests must not meet."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "tensmith.autotune", "tensmith.cli", "tensmith.frontends.onnx"])
+    with ProcessPoolExecutor(1, context) as process:
+        process.submit(follow, blocks, folder).result()
 
 
-@pytest.mark.parametrize("page", ["docs/usage.md", "docs/deployment.md"])
-def test_the_commands_run(page, readers_folder, capsys):
-    (commands,) = blocks(page, "sh")
-    for command in commands.splitlines():
-        program, *arguments = shlex.split(command, comments=True)
-        with pytest.raises(SystemExit) as ended:
-            main(arguments)
-        assert (program, ended.value.code) == ("tensmith", 0) and capsys.readouterr().out, command
+@each_page(filter(blocks, PAGES))
+def test_the_code_runs(page, folder):
+    possible = list(takewhile(lambda block: not block.lacking(), blocks(page)))
+    follow_apart(possible, folder)
+    records = [record for log in folder.rglob("*.jsonl") for record in load_from_file(log)]
+    assert not [record.message for record in records if isinstance(record, Trial) and record.error]
+    for block in blocks(page)[len(possible) :]:
+        pytest.skip(f"it ran up to line {block.line}, which needs: {', '.join(block.lacking())}")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_relative_links_resolve(page):
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+@pytest.mark.parametrize(
+    ("info", "code"),
+    [
+        ("python", "assert 1 == 2"),
+        ("sh", "true && tensmith inspect nothing.onnx"),
+        ("sh", "false"),
+        ("c", "int main;"),
+        ("python from=pyproject.toml", "no such line"),
+    ],
+)
+def test_a_wrong_block_fails(info, code, tmp_path):
+    (page := tmp_path / "page.md").write_text(f"1. In a list:\n\n   ```{info}\n   {code}\n   ```\n")
+    with pytest.raises(AssertionError):
+        follow_apart(blocks(page), tmp_path)
+
+
+def anchors(page):
+    headings = (text.content for start, text in pairwise(tokens(page)) if start.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each_page(PAGES)
+def test_links_lead_somewhere(page):
+    inline = (child for token in tokens(page) for child in token.children or ())
+    for link in filter(None, (child.attrGet("href") or child.attrGet("src") for child in inline)):
         name, _, anchor = link.partition("#")
         path = page.parent / name if name else page
-        assert path.exists() and (not anchor or anchor in anchors(path)), link
+        assert "://" in link or (path.exists() and (not anchor or anchor in anchors(path))), link
+
+
+@each_page(PAGES)
+def test_the_files_and_extras_that_it_names_exist(page):
+    text, project = page.read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for path in re.findall(r"\b(?:benchmarks|docs|examples|tests)/[\w/-]+\.\w+", text):
+        assert (ROOT / path).exists(), path
+    for extras in re.findall(r"'(?:\.|tensmith)\[(.*?)\]'", text):
+        assert set(extras.split(",")) <= project["optional-dependencies"].keys(), extras
+
+
+def test_every_page_is_listed_and_every_example_is_run():
+    listed = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in listed] == []
+    commands = "".join(block.code for page in PAGES for block in blocks(page) if block.language == "sh")
+    examples = [*ROOT.glob("examples/**/*.py"), *ROOT.glob("examples/**/*.c")]
+    assert [path.name for path in examples if path.name not in commands] == []
+
+
+def options_of(command):
+    yield from (x.secondary_opts or x.opts for x in command.params if x.opts[0].startswith("-"))
+    for inner in getattr(command, "commands", {}).values():
+        yield from options_of(inner)
+
+
+def test_the_manual_has_the_commands_options_and_no_others():
+    section = (ROOT / "docs/usage.md").read_text().partition("## The command line")[2].partition("\n## ")[0]
+    named, real = set(re.findall(r"(?<=[` ])--?[a-z][a-z-]*", section)) - {"-m"}, list(options_of(get_command(app)))
+    assert [spellings for spellings in real if named.isdisjoint(spellings)] == []
+    assert named <= {spelling for spellings in real for spelling in spellings}
 
 
 def test_the_readme_tests_as_ci_does():
     last = (ROOT / ".ci/run").read_text().splitlines()[-1].removesuffix(' "$@"')
-    assert blocks("README.md", "sh")[1].endswith(f" .venv/bin/{last}\n")
+    assert f" .venv/bin/{last}\n" in (ROOT / "README.md").read_text()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import signal
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from tunable import TARGET, changed, matmul_task, plan_of, trial_of, twin_layers
 
 import tensmith as ts
 from tensmith import autotune, kernels
-from tensmith.autotune.record import Trial, Verdict, load_from_file, pick_best
+from tensmith.autotune.record import Verdict, load_from_file, pick_best
 from tensmith.dispatch import log
 from tensmith.kernels.base import Kernel
 from tensmith.kernels.matmul import MatmulKernel
@@ -205,15 +204,6 @@ def test_ten_grid_trials_on_resnet_apply_only_what_beat_the_default(path):
     with autotune.apply_history_best(best):
         applied = {group.choice for group in plan_of(graph).groups() if group.choice.source == "best"}
     assert applied and applied <= {trial.choice for trial in trials if trial.is_default or trial.relative < 1}
-
-
-def test_the_example_of_autotvms_flow(tmp_path, monkeypatch, capsys):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "autotvm_flow.py"))
-    monkeypatch.chdir(tmp_path)
-    example["main"](task_count=1, n_trial=8)
-    printed = capsys.readouterr()
-    assert re.search(r"untuned: .* ms\ntuned: .* ms", printed.out) and "8/8" in printed.err
-    assert [type(record) for record in load_from_file("resnet18.best.jsonl")] == [Trial]
 
 
 @pytest.mark.parametrize(

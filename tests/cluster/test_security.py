@@ -1,10 +1,7 @@
 """Mutual TLS as the manual sets it up, and what is refused without it. Nothing here leaves 127.0.0.1."""
 
-import re
-import shlex
 import shutil
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +11,7 @@ pytest.importorskip("distributed")
 import dask
 import yaml
 from clusters import Cluster, joined
+from manual import ROOT, blocks
 from tunable import twin_layers
 
 import tensmith as ts
@@ -22,14 +20,15 @@ from tensmith.autotune.record import Trial, load_from_file
 from tensmith.cluster import joining, security
 from tensmith.cluster.roster import Roster
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()
+MANUAL = blocks(ROOT / "docs/cluster.md")
 
 
 def certificate(folder):
     """Follows the manual, and gives Dask's configuration."""
     folder.mkdir()
-    subprocess.run(shlex.split(re.search("^openssl .*", MANUAL, re.MULTILINE)[0]), cwd=folder, check=True)
-    text = re.search("```yaml\n(.*?)```", MANUAL, re.DOTALL)[1].replace("/etc/tensmith", str(folder))
+    (command,) = (block.code for block in MANUAL if block.code.startswith("openssl"))
+    (text,) = (block.code.replace("/etc/tensmith", str(folder)) for block in MANUAL if "file" in block.tags)
+    subprocess.run(command, shell=True, cwd=folder, check=True)
     (folder / "tls.yaml").write_text(text)
     return dask.config.merge(dask.config.config, yaml.safe_load(text))
 

@@ -1,9 +1,5 @@
 """Templates and dispatchers: their spaces, their tuning, and the configs that a call gets."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from te_cases import arrays_for, product
@@ -180,11 +176,3 @@ def test_an_override_is_chosen_by_the_most_specific_key():
     assert found == ["generic", "x86", "wide", "wide"]
     with pytest.raises(ts.InputError, match="override=True"):
         name.register("x86")(lambda: None)
-
-
-def test_the_example_runs_as_a_script_without_a_main_guard(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "matmul_template.py"
-    assert len(example.read_text().splitlines()) < 50 and "__main__" not in example.read_text()
-    run = subprocess.run([sys.executable, example, "64", "3"], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0 and "of peak" in run.stdout, run.stderr
-    assert [trial.error for trial in autotune.record.load_from_file(tmp_path / "matmul.jsonl")] == [None] * 3

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tensmith import origin  # noqa: F401 (notes the time)
 from tensmith.errors import (
     ClusterError,
     ConfigError,

@@ -1,9 +1,11 @@
 """The steps from a graph to an artifact."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Literal
 
 from tensmith import codegen
+from tensmith.codegen.objects import Batch
 from tensmith.codegen.support import support_object
 from tensmith.graph import Graph
 from tensmith.loops.external import externals_in
@@ -13,6 +15,7 @@ from tensmith.passes import simplify
 from tensmith.plan import Plan, make_plan
 from tensmith.plan.printer import format_plan
 from tensmith.program import Program, entry_points, list_launches, make_program, table_functions
+from tensmith.program.recall import CompilingStore
 from tensmith.runtime.artifact import Artifact
 from tensmith.target import Target
 
@@ -31,45 +34,43 @@ def prepare(graph: Graph, target: Target | None = None) -> Graph:
 
 def build(graph: Graph, plan: Plan) -> Artifact:
     """Depends on nothing but the simplified graph and its Plan."""
-    program = make_program(graph, plan)
-    target, parts = plan.target, _parts(program, plan.target)
-    return Artifact(
-        target=target,
-        inputs=graph.input_specs,
-        outputs=graph.output_specs,
-        objects=(*parts.data, *codegen.compile_functions(parts.modules, target)),
-        support=b"" if target.gpu else support_object(target),
-        weights=program.weights.block(),
-        arenas=parts.arenas,
-        sites=program.sites,
-        kernels=program.clocks,
-        externals=externals_in(program.kernels),
-    )
-
-
-class _Parts(NamedTuple):
-    modules: list[list[Function]]
-    arenas: int = 0
-    data: tuple[bytes, ...] = ()  # objects that need no compiling
-
-
-def _parts(program: Program, target: Target) -> _Parts:
-    """Each kernel is a module of its own, so that it is cached alone and compiled beside the others.
-
-    A processor runs the program as native entry points, and a GPU as a list of launches.
-    """
+    target = plan.target
     if target.gpu:
-        launches, kernels = list_launches(program)
-        return _Parts([[kernel] for kernel in kernels], data=(launches.to_bytes(),))
-    entries, arenas = entry_points(program)
-    return _Parts([entries, table_functions(), *([kernel] for kernel in program.kernels)], arenas)
+        return _build_for_gpu(graph, plan)
+    with Batch(target) as batch:
+        program = make_program(graph, plan, store := CompilingStore(target, batch))
+        entries, arenas = entry_points(program)
+        for module in (entries, table_functions()):
+            batch.add(codegen.to_llvm(module, target))
+        artifact = _without_code(graph, target, program)  # packs the weights while other processes compile
+        support, objects = support_object(target), tuple(batch.objects())
+    return replace(artifact, objects=objects, support=support, arenas=arenas, externals=tuple(store.externals))
+
+
+def _build_for_gpu(graph: Graph, plan: Plan) -> Artifact:
+    """A GPU has a list of launches in the place of entry points."""
+    program = make_program(graph, plan)
+    launches, kernels = list_launches(program)
+    objects = launches.to_bytes(), *codegen.compile_functions([[kernel] for kernel in kernels], plan.target)
+    return replace(_without_code(graph, plan.target, program), objects=objects, externals=externals_in(program.kernels))
+
+
+def _without_code(graph: Graph, target: Target, program: Program) -> Artifact:
+    weights = program.weights.block()
+    return Artifact(target, graph.input_specs, graph.output_specs, (), b"", weights, 0, program.sites, program.clocks)
 
 
 def show(graph: Graph, plan: Plan, stage: Stage) -> str:
     """One stage of the build as text."""
     if stage in ("graph", "plan"):
         return str(graph) if stage == "graph" else format_plan(graph, plan)
-    return "\n\n".join(_code(_parts(make_program(graph, plan), plan.target).modules, plan.target, stage))
+    return "\n\n".join(_code(_modules(make_program(graph, plan), plan.target), plan.target, stage))
+
+
+def _modules(program: Program, target: Target) -> list[list[Function]]:
+    if target.gpu:
+        return [[kernel] for kernel in list_launches(program)[1]]
+    return [entry_points(program)[0], table_functions(), *([kernel] for kernel in program.kernels)]
 
 
 def _code(modules: list[list[Function]], target: Target, stage: Stage) -> Iterator[str]:

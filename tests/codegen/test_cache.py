@@ -153,12 +153,13 @@ def eager_children(monkeypatch):
     monkeypatch.setattr(objects, "available_cores", lambda: 3)
 
 
-def test_children_share_the_work(eager_children, compiled_here, folder, monkeypatch):
-    compile_one = llvm_driver.object_code
+def test_children_share_the_work(eager_children, compiled_here, monkeypatch):
+    compile_one, batches = llvm_driver.object_code, []
+    monkeypatch.setattr(objects.Batch, "__enter__", lambda batch: batches.append(batch) or batch)
 
     def after_the_others(*job):
         for _ in range(6000):
-            if len(entries(folder)) >= 5:
+            if len(batches[0]._arrived) + len(batches[0]._objects) >= 5:
                 break
             time.sleep(0.01)
         return compile_one(*job)

@@ -65,13 +65,13 @@ class KernelCache:
     def _trim(self, shelf: Path) -> None:
         room = self.limit // _SHELVES
         entries = []
-        for path in shelf.iterdir():
+        for entry in list(os.scandir(shelf)):
             with suppress(FileNotFoundError):  # another writer has just moved or removed it
-                entries.append((path.stat(), path))
-        for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns, reverse=True):
+                entries.append((entry.stat(), entry.name))
+        for status, name in sorted(entries, key=lambda entry: entry[0].st_mtime_ns, reverse=True):
             room -= status.st_size
             if room < 0:
-                path.unlink(missing_ok=True)
+                (shelf / name).unlink(missing_ok=True)
 
 
 def _checksum(key: str, code: bytes) -> bytes:

@@ -73,13 +73,14 @@ def _optimised(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
 
 
 def _serve() -> None:
-    """An empty reply says that the process is ready; each later one is the object for a request."""
-    reply = b""
+    """An empty reply says that the process is ready; each later one has the objects for a request's modules."""
+    reply: list[bytes] = []
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:
             pickle.dump(reply, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-            reply = object_code(*pickle.load(sys.stdin.buffer))
+            texts, machine = pickle.load(sys.stdin.buffer)
+            reply = [object_code(text, machine) for text in texts]
 
 
 if __name__ == "__main__":

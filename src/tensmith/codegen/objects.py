@@ -7,12 +7,14 @@ import os
 import pickle
 import subprocess
 import sys
+from bisect import insort
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from threading import Condition, Thread
+from typing import Self
 
 from tensmith.codegen import llvm_driver
 from tensmith.codegen.cache import KernelCache, cache_folder
@@ -23,23 +25,139 @@ _TEXT_FOR_A_PROCESS = 150_000  # characters that take LLVM somewhat longer than 
 _MOST_PROCESSES = 16
 
 
-def compile_modules(modules: Sequence[str], target: Target) -> list[bytes]:
+def compile_modules(modules: Iterable[str], target: Target) -> list[bytes]:
     """A position-independent ELF object for each module."""
-    machine, store = _machine(target), KernelCache(cache_folder() / "kernels")
-    keys = {text: _key(text, machine) for text in modules}
-    objects = {text: code for text, key in keys.items() if (code := store.get(key)) is not None}
+    with Batch(target) as batch:
+        for text in modules:
+            batch.add(text)
+        return batch.objects()
 
-    def finish(text: str, code: bytes) -> None:
-        objects[text] = code
-        store.put(keys[text], code)
 
-    missing = sorted((text for text in keys if text not in objects), key=len, reverse=True)
-    if (children := _children_worth_starting(missing)) > 0:
-        _compile_together(deque(missing), machine, children, finish)
-    for text in missing:
-        if text not in objects:  # there were no children, or the one that took it failed
-            finish(text, llvm_driver.object_code(text, machine))
-    return [objects[text] for text in modules]
+class Batch:
+    """Modules that child processes start on while this one is still writing more.
+
+    One lock serialises LLVM within a process. This one joins in at the end, and does not wait for a child to start.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._machine, self._cache = _machine(target), KernelCache(cache_folder() / "kernels")
+        self._order: list[str] = []  # each module goes by its key in the cache
+        self._objects: dict[str, bytes] = {}
+        self._missing: dict[str, str] = {}  # the texts of those that have no object yet
+        self._backlog = _Backlog()
+        self._arrived: deque[tuple[str, bytes]] = deque()
+        self._feeders: list[Thread] = []
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._backlog.close()
+        for child in self._children:
+            child.kill()
+        self._join()
+        for child in self._children:
+            with suppress(BrokenPipeError), child:  # closes the pipes and waits
+                pass
+
+    def add(self, text: str) -> str:
+        """Gives the module's key."""
+        key = hashlib.sha256(compiler_digest() + repr(self._machine).encode() + text.encode()).hexdigest()
+        self._order.append(key)
+        if not self._has(key):
+            self._missing[key] = text
+            self._backlog.put(key, text)
+            self._start_child()
+        self._keep_arrivals()
+        return key
+
+    def add_cached(self, keys: Sequence[str]) -> bool:
+        """Adds all of these modules, or none if the cache has lost one."""
+        if complete := all(map(self._has, keys)):
+            self._order += keys
+        return complete
+
+    def objects(self) -> list[bytes]:
+        """In the order that their modules were added."""
+        self._backlog.close()
+        while jobs := self._backlog.take(0):
+            self._compile(*jobs[0])
+        self._join()
+        self._keep_arrivals()
+        for job in list(self._missing.items()):  # the child that took it failed
+            self._compile(*job)
+        return [self._objects[key] for key in self._order]
+
+    def _has(self, key: str) -> bool:
+        if key not in self._objects and key not in self._missing and (code := self._cache.get(key)) is not None:
+            self._objects[key] = code
+        return key in self._objects or key in self._missing
+
+    def _compile(self, key: str, text: str) -> None:
+        self._arrived.append((key, llvm_driver.object_code(text, self._machine)))
+        self._keep_arrivals()
+
+    def _keep_arrivals(self) -> None:
+        """Not a job for the feeders: after each call to the system, a thread may wait 5 ms to have the GIL back."""
+        while self._arrived:
+            key, self._objects[key] = self._arrived.popleft()
+            self._cache.put(key, self._objects[key])
+            del self._missing[key]
+
+    def _start_child(self) -> None:
+        count = len(self._feeders) + 2  # of processes, with one more
+        if sys.executable and self._backlog.is_enough_for(count) and count <= min(available_cores(), _MOST_PROCESSES):
+            with suppress(OSError):
+                self._children.append(child := _child())
+                self._feeders.append(Thread(target=self._feed, args=(child,)))
+                self._feeders[-1].start()
+
+    def _feed(self, child: subprocess.Popen[bytes]) -> None:
+        assert child.stdin and child.stdout
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            pickle.load(child.stdout)
+            while jobs := self._backlog.take(0.5 / (len(self._feeders) + 1)):
+                keys, texts = zip(*jobs, strict=True)
+                child.stdin.write(pickle.dumps((texts, self._machine)))
+                child.stdin.flush()
+                self._arrived.extend(zip(keys, pickle.load(child.stdout), strict=True))
+
+    def _join(self) -> None:
+        for feeder in self._feeders:
+            feeder.join()
+
+
+class _Backlog:
+    """The modules that no process has started on."""
+
+    def __init__(self) -> None:
+        self._jobs: list[tuple[str, str]] = []  # keys and texts, the longest last
+        self._characters, self._is_closed, self._changed = 0, False, Condition()
+
+    def put(self, key: str, text: str) -> None:
+        with self._changed:
+            insort(self._jobs, (key, text), key=lambda job: len(job[1]))
+            self._characters += len(text)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    def is_enough_for(self, processes: int) -> bool:
+        return min(len(self._jobs), self._characters // _TEXT_FOR_A_PROCESS) >= processes
+
+    def take(self, share: float) -> list[tuple[str, str]]:
+        """The longest, and the next ones up to this share of all the text. Nothing once it is closed and empty."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._is_closed)
+            taken, rest = list[tuple[str, str]](), self._characters * (1 - share)
+            while self._jobs and (not taken or self._characters - len(self._jobs[-1][1]) >= rest):
+                taken.append(self._jobs.pop())
+                self._characters -= len(taken[-1][1])
+            return taken
 
 
 def assembly(module: str, target: Target) -> str:
@@ -51,57 +169,13 @@ def _machine(target: Target) -> Machine:
 
 
 @cache
-def _compiler() -> bytes:
+def compiler_digest() -> bytes:
     """All but the text and the machine that decides an object. LLVM's options are in the driver's source."""
     return hashlib.sha256(repr(llvm_driver.VERSION).encode() + Path(llvm_driver.__file__).read_bytes()).digest()
 
 
-def _key(text: str, machine: Machine) -> str:
-    return hashlib.sha256(_compiler() + repr(machine).encode() + text.encode()).hexdigest()
-
-
-def _children_worth_starting(texts: Sequence[str]) -> int:
-    wanted = min(len(texts), sum(map(len, texts)) // _TEXT_FOR_A_PROCESS, _MOST_PROCESSES)
-    return min(wanted, available_cores()) - 1 if wanted > 1 and sys.executable else 0
-
-
-def _compile_together(queue: deque[str], machine: Machine, children: int, finish: Callable[[str, bytes], None]) -> None:
-    """One lock serialises LLVM within a process. This one works too, so it never waits for a child to start."""
-
-    def taken() -> Iterator[str]:
-        with suppress(IndexError):
-            while True:
-                yield queue.popleft()
-
-    def feed(child: subprocess.Popen[bytes]) -> None:
-        assert child.stdin and child.stdout
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
-            pickle.load(child.stdout)
-            for text in taken():
-                pickle.dump((text, machine), child.stdin)
-                child.stdin.flush()
-                finish(text, pickle.load(child.stdout))
-
-    with ThreadPoolExecutor(children) as threads, ExitStack() as stack:
-        feeding = []
-        with suppress(OSError):
-            for _ in range(children):
-                feeding.append(threads.submit(feed, stack.enter_context(_child())))
-        for text in taken():
-            finish(text, llvm_driver.object_code(text, machine))
-        for future in feeding:
-            future.result()
-
-
-@contextmanager
-def _child() -> Iterator[subprocess.Popen[bytes]]:
+def _child() -> subprocess.Popen[bytes]:
     """Started by its path, because `-m` would import the whole package first."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry)}
     command, pipe = [sys.executable, "-P", llvm_driver.__file__], subprocess.PIPE
-    child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
-    try:
-        yield child
-    finally:
-        child.kill()
-        with suppress(BrokenPipeError), child:  # closes the pipes and waits
-            pass
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)

@@ -1,6 +1,7 @@
 """The code that all models share: contexts and their arenas, the thread pool and the timing loop (see runtime.abi)."""
 
 from enum import IntEnum
+from functools import cache
 
 from tensmith.codegen import pool, system
 from tensmith.codegen.emit import to_llvm
@@ -35,7 +36,12 @@ class _Arena(IntEnum):
 def support_object(target: Target) -> bytes:
     """An artifact's `support`. It uses only the architecture's baseline, so that all models share one pool."""
     baseline = baseline_of(target)
-    return compile_modules([to_llvm(support_functions(baseline), baseline)], baseline)[0]
+    return compile_modules([_support_text(baseline)], baseline)[0]
+
+
+@cache
+def _support_text(baseline: Target) -> str:
+    return to_llvm(support_functions(baseline), baseline)
 
 
 def baseline_of(target: Target) -> Target:

@@ -18,7 +18,7 @@ from tensmith.plan.ir import fingerprint
 from tensmith.program import ir
 from tensmith.program.ir import Allocate, Argument, Buffer, Instruction, Place, Program
 from tensmith.program.sharing import overwritten, reshaped_outputs
-from tensmith.program.tasks import Stored, Task, Temporary, Traced, Tracer
+from tensmith.program.tasks import KernelStore, Stored, Task, Temporary, Traced, Tracer
 from tensmith.program.weights import Weights
 from tensmith.runtime.artifact import KernelInfo
 from tensmith.sym import Dim, Shape, Symbol
@@ -26,10 +26,11 @@ from tensmith.sym import Dim, Shape, Symbol
 MOST_ELEMENTS = 2**40  # in one tensor; far below where sizes in bytes overflow
 
 
-def make_program(graph: Graph, plan: Plan) -> Program:
+def make_program(graph: Graph, plan: Plan, store: KernelStore | None = None) -> Program:
+    """With a `store`, the Program has only those kernels that the store keeps."""
     if plan.graph != fingerprint(graph):
         raise ConfigError("the plan was made for another graph")
-    return _Lowering(graph, plan).program()
+    return _Lowering(graph, plan, store or KernelStore()).program()
 
 
 def _bytes(type: TensorType, layout: Layout | None = None) -> Dim:
@@ -37,9 +38,9 @@ def _bytes(type: TensorType, layout: Layout | None = None) -> Dim:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, plan: Plan) -> None:
-        self.graph, self.plan = graph, plan
-        self.tracer, self.weights = Tracer(plan.target), Weights()
+    def __init__(self, graph: Graph, plan: Plan, store: KernelStore) -> None:
+        self.graph, self.plan, self.store = graph, plan, store
+        self.tracer, self.weights = Tracer(plan.target, store), Weights()
         self.places: dict[Value, Place] = {}
         self.layouts: dict[Value, Layout] = {}
         self.overwritten: dict[Value, Value] = {}
@@ -63,7 +64,7 @@ class _Lowering:
             tuple((value.type, place) for value, place in zip(graph.outputs, results, strict=True)),
             tuple(self.checks),
             self.block,
-            tuple(self.tracer.functions),
+            tuple(self.store.functions),
             self.weights,
             tuple(self.sites),
             tuple(self.clocks),
@@ -147,7 +148,7 @@ class _Lowering:
         self._run(task, traced.sizes, [places[x.number] for x in task.arguments if isinstance(x, Stored)], 0)
 
     def _run(self, task: Task, sizes: Iterable[Symbol], places: Iterable[Place], site: int) -> None:
-        name, clock = task.function.name, len(self.clocks) - 1
+        name, clock = task.function, len(self.clocks) - 1
         self.block.append(ir.Run(name, task.count, task.scratch, tuple(places), tuple(sizes), site, clock))
 
     def _kernel(self, graph: Graph, step: Step, anchor: Node, outputs: Sequence[Value]) -> None:
@@ -158,7 +159,7 @@ class _Lowering:
             for value in outputs:
                 self._allocate(self.places[value], 0)
             return
-        traced, values = self.tracer.step(graph, step, self.layouts)
+        traced, packings, values = self.tracer.step(graph, step, self.layouts)
         names = dict.fromkeys(self.clocks[-1].nodes)
         site = self._site(anchor if len(names) < 2 else f"one of the nodes {', '.join(map(repr, names))}")
         temporaries: dict[Temporary, Buffer] = {}
@@ -166,9 +167,7 @@ class _Lowering:
         def place(argument: Stored | Temporary) -> Place:
             if isinstance(argument, Stored):
                 value = values[argument.number]
-                return (
-                    self.weights.place(value, argument.pack, argument.packing) if argument.pack else self._place(value)
-                )
+                return self.weights.place(value, packings[argument.packing]) if argument.packing else self._place(value)
             if argument not in temporaries:
                 self._allocate(temporaries.setdefault(argument, Buffer()), _bytes(argument.type))
             return temporaries[argument]

@@ -11,7 +11,7 @@ import xxhash
 from tensmith import kernels, sym
 from tensmith.compute.tensor import Read, Tensor
 from tensmith.compute.view import Layout, View
-from tensmith.dtypes import Array, DType, int64, pointer
+from tensmith.dtypes import DType, int64, pointer
 from tensmith.graph import Graph, Node, TensorType, Value
 from tensmith.graph.inline import Inliner, is_literal
 from tensmith.kernels.base import Kernel, Launch, Operands, Scratch, require
@@ -20,21 +20,23 @@ from tensmith.kernels.generic import computing
 from tensmith.loops import ir
 from tensmith.loops.builder import Pointer, bind, index_from, trace
 from tensmith.loops.expr import Expr, Var
-from tensmith.plan import Step
+from tensmith.plan import Group, Step
 from tensmith.plan.planner import problem_of
 from tensmith.program.threads import trace_kernel
+from tensmith.program.weights import Packing
 from tensmith.runtime.abi import SCRATCH_HEADER
 from tensmith.sym import Dim, Shape, Symbol
 from tensmith.target import Target
 
+Packings = Mapping[tuple[int, int], Packing]
+
 
 @dataclass(frozen=True)
 class Stored:
-    """A kernel's argument: the step's value with this number, as it is stored or as `pack` rearranges it."""
+    """A kernel's argument: the step's value with this number, as it is stored or as a kernel packs it."""
 
     number: int
-    pack: Callable[[Array], Array] | None = None
-    packing: Hashable = None
+    packing: tuple[int, int] | None = None  # the number of that kernel in the step, and of its input
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,7 @@ class Temporary:
 
 @dataclass(frozen=True)
 class Task:
-    function: ir.Function
+    function: str
     count: Dim
     scratch: Dim
     arguments: tuple[Stored | Temporary, ...]
@@ -60,19 +62,28 @@ class Traced:
     sizes: tuple[Symbol, ...]
 
 
+class KernelStore:
+    """Where traced kernels go. This one keeps them."""
+
+    def __init__(self) -> None:
+        self.functions: list[ir.Function] = []
+
+    def obtain(self, description: object, trace: Callable[[], tuple[Traced, Sequence[ir.Function]]]) -> Traced:
+        """What `trace` gives follows from `description` and the target alone."""
+        traced, functions = trace()
+        self.functions += functions
+        return traced
+
+
 class Tracer:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._traced: dict[Hashable, Traced] = {}
+    def __init__(self, target: Target, store: KernelStore) -> None:
+        self._target, self._store = target, store
+        self._steps: dict[Hashable, tuple[Traced, Packings]] = {}
+        self._copies: dict[Hashable, Traced] = {}
         self._names: set[str] = set()
 
-    @property
-    def functions(self) -> list[ir.Function]:
-        return [task.function for traced in self._traced.values() for task in traced.measuring + traced.tasks]
-
-    def step(self, graph: Graph, step: Step, layouts: Mapping[Value, Layout]) -> tuple[Traced, list[Value]]:
-        """The tasks, and the values that their arguments number."""
-        groups = [[graph.nodes[i] for i in group.nodes] for group in step.groups]
+    def step(self, graph: Graph, step: Step, layouts: Mapping[Value, Layout]) -> tuple[Traced, Packings, list[Value]]:
+        """The tasks, and the packings and values that their arguments name."""
         nodes = [graph.nodes[i] for i in step.nodes]
         values = list(dict.fromkeys(value for node in nodes for value in node.inputs + node.outputs))
         number = {value: i for i, value in enumerate(values)}
@@ -82,23 +93,26 @@ class Tracer:
             tuple((str(group.choice), group.nodes.index(group.anchor), len(group.nodes)) for group in step.groups),
             str(step.chain),
         )
-        if key not in self._traced:
-            name = self._name(step.groups[-1].choice.implementation if step.groups[-1].choice else "", key)
-            with sym.fresh_names():
-                self._traced[key] = self._trace(graph, step, groups, _Frame(name, values, layouts, self._target))
-        return self._traced[key], values
+        if (found := self._steps.get(key)) is None:
+            stages = [self._kernel(graph, group) for group in step.groups]
+            frame = _Frame(self._name(stages[-1].name, key), values, layouts, self._target)
+            description = frame.name, key, [type(kernel) for kernel in stages]
+            traced = self._store.obtain(description, lambda: (_trace(graph, step, stages, frame), frame.functions))
+            found = self._steps[key] = traced, _packings(stages)
+        return *found, values
 
     def copy(self, value: Value, layout: Layout | None) -> Traced:
         """From value 0 in `layout` to value 1 in row-major order."""
-        if (key := (value.type, layout)) not in self._traced:
+        if (key := (value.type, layout)) not in self._copies:
             source, destination = Value(value.type), Value(value.type)
             layouts = {source: layout} if layout else {}
             frame = _Frame(self._name("copy", key), [source, destination], layouts, self._target)
-            with sym.fresh_names():
-                launch = computing(frame.read(source), frame.view(destination), self._target)
-                sizes = _in_order(sym.free(*value.shape))
-                self._traced[key] = Traced((), None, (frame.task(launch, sizes),), sizes)
-        return self._traced[key]
+            self._copies[key] = self._store.obtain((frame.name, key), lambda: (_trace_copy(frame), frame.functions))
+        return self._copies[key]
+
+    def _kernel(self, graph: Graph, group: Group) -> Kernel[Any, Any]:
+        assert group.choice is not None
+        return kernels.instantiate(problem_of(graph.nodes[group.anchor], self._target), group.choice)
 
     def _name(self, stem: str, key: object) -> str:
         """It depends on the kernel alone, so that other models find its object code in the cache."""
@@ -108,24 +122,40 @@ class Tracer:
         self._names.add(name)
         return name
 
-    def _trace(self, graph: Graph, step: Step, groups: Sequence[Sequence[Node]], frame: _Frame) -> Traced:
-        stages = []
-        for group, nodes in zip(step.groups, groups, strict=True):
-            assert group.choice is not None
-            anchor = graph.nodes[group.anchor]
-            kernel = kernels.instantiate(problem_of(anchor, self._target), group.choice)
-            stages.append((kernel, frame.operands(kernel, anchor, nodes, stores=group is step.groups[-1])))
-        kernel, operands = stages[-1]
-        if step.summary:
-            reduced = [graph.nodes[i] for i in step.summary.nodes]
-            summary = Inliner(reduced, frame.read)[reduced[-1].output], frame.view(reduced[-1].output)
-            stages[-1] = kernel, operands = kernel, replace(operands, summary=summary)
-        sizes = _in_order(frozenset[Symbol]().union(*(graph.nodes[i].symbols for i in step.nodes)))
-        before = tuple(size for size in sizes if size not in kernel.op.binds)
-        outputs = [Stored(frame.values.index(value)) for value in groups[-1][-1].outputs]
-        measuring = tuple(frame.task(launch, before, outputs) for launch in kernel.measure(operands))
-        launches = [chained(stages, step.chain)] if step.chain else kernel.launches(operands)
-        return Traced(measuring, frame.found, tuple(frame.task(launch, sizes) for launch in launches), sizes)
+
+def _packings(stages: Sequence[Kernel[Any, Any]]) -> Packings:
+    return {
+        (stage, i): Packing((kernel.name, kernel.op, kernel.config, i), pack)
+        for stage, kernel in enumerate(stages)
+        for i, pack in kernel.packing().items()
+    }
+
+
+@sym.fresh_names()
+def _trace_copy(frame: _Frame) -> Traced:
+    source, destination = frame.values
+    launch = computing(frame.read(source), frame.view(destination), frame.target)
+    sizes = _in_order(sym.free(*source.shape))
+    return Traced((), None, (frame.task(launch, sizes),), sizes)
+
+
+@sym.fresh_names()
+def _trace(graph: Graph, step: Step, chosen: Sequence[Kernel[Any, Any]], frame: _Frame) -> Traced:
+    stages = []
+    for stage, (group, kernel) in enumerate(zip(step.groups, chosen, strict=True)):
+        anchor, nodes = graph.nodes[group.anchor], [graph.nodes[i] for i in group.nodes]
+        stages.append((kernel, frame.operands(stage, kernel, anchor, nodes, stores=group is step.groups[-1])))
+    kernel, operands = stages[-1]
+    if step.summary:
+        reduced = [graph.nodes[i] for i in step.summary.nodes]
+        summary = Inliner(reduced, frame.read)[reduced[-1].output], frame.view(reduced[-1].output)
+        stages[-1] = kernel, operands = kernel, replace(operands, summary=summary)
+    sizes = _in_order(frozenset[Symbol]().union(*(graph.nodes[i].symbols for i in step.nodes)))
+    before = tuple(size for size in sizes if size not in kernel.op.binds)
+    outputs = [Stored(frame.values.index(value)) for value in nodes[-1].outputs]
+    measuring = tuple(frame.task(launch, before, outputs) for launch in kernel.measure(operands))
+    launches = [chained(stages, step.chain)] if step.chain else kernel.launches(operands)
+    return Traced(measuring, frame.found, tuple(frame.task(launch, sizes) for launch in launches), sizes)
 
 
 def _contents(value: Value) -> Hashable:
@@ -144,7 +174,7 @@ class _Frame:
         self.pointers: dict[Stored | Temporary, Var] = {}
         self.wanted: list[Stored | Temporary] = []
         self.found: Temporary | None = None
-        self.traced = 0
+        self.functions: list[ir.Function] = []
 
     def _pointer(self, argument: Stored | Temporary, dtype: DType, wanted: bool = True) -> Pointer:
         if wanted and argument not in self.wanted:
@@ -168,15 +198,16 @@ class _Frame:
     def temporary(self, type: TensorType) -> View:
         return Layout.row_major(type.rank).view(self._pointer(Temporary(type), type.dtype), type.shape)
 
-    def operands(self, kernel: Kernel[Any, Any], anchor: Node, nodes: Sequence[Node], stores: bool) -> Operands:
+    def operands(
+        self, stage: int, kernel: Kernel[Any, Any], anchor: Node, nodes: Sequence[Node], stores: bool
+    ) -> Operands:
         def epilogue(result: Tensor) -> Tensor:
             return Inliner(nodes, self.read, {anchor.output: result})[nodes[-1].output]
 
         tensors, packed = Inliner(nodes, self.read), {}
-        for i, pack in kernel.packing().items():
+        for i in kernel.packing():
             value = anchor.inputs[i]
-            argument = Stored(self.values.index(value), pack, (kernel.name, kernel.op, kernel.config, i))
-            packed[i] = self._pointer(argument, value.dtype)
+            packed[i] = self._pointer(Stored(self.values.index(value), (stage, i)), value.dtype)
         temporaries = list(map(self.temporary, kernel.temporaries()))
         found = Temporary(TensorType(int64, (len(kernel.op.binds),)))
         self.found = found if kernel.op.binds else None
@@ -187,11 +218,12 @@ class _Frame:
         )
 
     def task(self, launch: Launch, sizes: Sequence[Symbol], missing: Sequence[Stored] = ()) -> Task:
-        self.traced += 1
+        name = f"{self.name}_{len(self.functions) + 1}"
         if self.target.gpu:
-            function, blocks, room = trace_kernel(f"{self.name}_{self.traced}", launch, self.target.gpu)
+            function, blocks, room = trace_kernel(name, launch, self.target.gpu)
             params = (*function.params, *(self.pointers[argument] for argument in self.wanted))
-            return Task(replace(function, params=params), blocks, room, tuple(self.wanted))
+            self.functions.append(replace(function, params=params))
+            return Task(function.name, blocks, room, tuple(self.wanted))
         require(not launch.threads, f"a kernel that is bound to a GPU's threads cannot run on {self.target.name}")
         scratches: list[Scratch] = []
 
@@ -201,9 +233,10 @@ class _Frame:
             scratches.append(Scratch(scratch))
             launch.body(0 if launch.tasks == 1 else index_from(number, 0, launch.tasks - 1), scratches[0])
 
-        function = trace(f"{self.name}_{self.traced}", {"arguments": pointer, "task": int64, "scratch": pointer}, body)
+        function = trace(name, {"arguments": pointer, "task": int64, "scratch": pointer}, body)
         arguments = tuple(argument for argument in self.wanted if argument not in missing)
         words = Pointer(function.params[0], pointer, len(sizes))
         loads = tuple(ir.Load(self.pointers[argument], words + i) for i, argument in enumerate(arguments))
         scratch = scratches[0].size if scratches[0].size != SCRATCH_HEADER else 0
-        return Task(replace(function, body=loads + function.body), launch.tasks, scratch, arguments)
+        self.functions.append(replace(function, body=loads + function.body))
+        return Task(name, launch.tasks, scratch, arguments)

@@ -1,7 +1,8 @@
 """The constants of a model, packed into one block in the order that kernels first read them."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +10,10 @@ from tensmith.dtypes import Array
 from tensmith.graph import Value
 from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.memory import allocate_weights
+from tensmith.target import available_cores
+
+_WORTH_THREADS = 16 << 20  # bytes
+_MOST_THREADS = 4  # each holds a packed copy of one constant
 
 
 @dataclass(frozen=True)
@@ -16,24 +21,42 @@ class Weight:
     offset: int
 
 
+@dataclass(frozen=True)
+class Packing:
+    name: Hashable  # tells apart the ways of packing one constant
+    pack: Callable[[Array], Array] = field(compare=False)  # it may return a view, which is copied once
+
+
 class Weights:
+    """Most are packed only as the block is filled, so that there is never a second packed copy of them all."""
+
     def __init__(self) -> None:
-        self._arrays: list[tuple[int, Array]] = []
+        self._parts: list[tuple[slice, Array, Packing | None]] = []
         self._places: dict[Hashable, Weight] = {}
+        self._packed_bytes: dict[Hashable, int] = {}
         self._size = 0
 
-    def place(self, value: Value, pack: Callable[[Array], Array] | None = None, packing: Hashable = None) -> Weight:
-        """`packing` tells apart the ways of packing one constant. `pack` may return a view: it is copied once."""
-        assert value.data is not None
+    def place(self, value: Value, packing: Packing | None = None) -> Weight:
         if (key := (value, packing)) not in self._places:
-            array = pack(value.data) if pack else value.data
+            array, kind = value.data, (value.type, packing)
+            assert array is not None
+            if packing and kind not in self._packed_bytes:  # the first of its kind shows how large they all are
+                array, packing = packing.pack(array), None
+                self._packed_bytes[kind] = array.nbytes
             start = -(-self._size // ALIGNMENT) * ALIGNMENT
-            self._arrays.append((start, array))
-            self._places[key], self._size = Weight(start), start + array.nbytes
+            self._places[key], self._size = Weight(start), start + self._packed_bytes.get(kind, array.nbytes)
+            self._parts.append((slice(start, self._size), array, packing))
         return self._places[key]
 
     def block(self) -> Array:
-        block = allocate_weights(self._size)
-        for start, array in self._arrays:
-            np.copyto(block[start : start + array.nbytes].view(array.dtype).reshape(array.shape), array)
+        """Only once: it lets go of each array that it has copied."""
+        block, parts = allocate_weights(self._size), self._parts
+
+        def fill(_: int) -> None:
+            span, array, packing = parts.pop()
+            array = packing.pack(array) if packing else array
+            np.copyto(block[span].view(array.dtype).reshape(array.shape), array)
+
+        with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS)) as threads:  # NumPy releases the GIL
+            list((threads.map if self._size > _WORTH_THREADS else map)(fill, range(len(parts))))
         return block

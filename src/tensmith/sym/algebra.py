@@ -80,6 +80,9 @@ class Sym:
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sym, (self.terms,)
+
     def __repr__(self) -> str:
         parts = []
         for monomial, factor in self.ordered:

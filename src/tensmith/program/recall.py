@@ -1,0 +1,128 @@
+"""Compiles kernels as they are traced, and spares later builds the tracing.
+
+Object code is cached by its LLVM text, which only tracing gives. So a second cache says what came of tracing a step.
+Its key is all that the kernels follow from: the step, the target, the package's source and the libraries under it.
+"""
+
+import hashlib
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensmith.codegen import to_llvm
+from tensmith.codegen.cache import KernelCache, cache_folder
+from tensmith.codegen.objects import Batch, compiler_digest
+from tensmith.dtypes import DType
+from tensmith.loops.external import externals_in
+from tensmith.loops.ir import Function
+from tensmith.ops.elementwise import Function as ScalarFunction
+from tensmith.origin import source_digest
+from tensmith.program.tasks import KernelStore, Traced
+from tensmith.runtime.externals import External
+from tensmith.sym import Call, Sym, Symbol
+from tensmith.target import Target
+
+SIZE_LIMIT = 16 << 20
+_OWN = ("tensmith.compute.", "tensmith.graph.", "tensmith.kernels.", "tensmith.ops.")  # `schedules` runs users' code
+
+
+class CompilingStore(KernelStore):
+    """Hands each kernel to `batch` and keeps none."""
+
+    def __init__(self, target: Target, batch: Batch) -> None:
+        super().__init__()
+        self.externals: dict[External, None] = {}
+        self._target, self._batch = target, batch
+        self._cache = KernelCache(cache_folder() / "traces", SIZE_LIMIT)
+        self._setting = _compiler() and _compiler() + repr(target.to_json()).encode()
+
+    def obtain(self, description: object, trace: Callable[[], tuple[Traced, Sequence[Function]]]) -> Traced:
+        symbols: list[Symbol] = []
+        key = self._key(description, symbols)
+        if key and (entry := self._cache.get(key)):
+            traced, modules, externals = _loads(entry, symbols)
+            if self._batch.add_cached(modules):
+                self.externals |= dict.fromkeys(externals)
+                return traced
+        traced, functions = trace()
+        modules = [self._batch.add(to_llvm([function], self._target)) for function in functions]
+        self.externals |= dict.fromkeys(externals := externals_in(functions))
+        if key:
+            self._cache.put(key, _dumps((traced, modules, externals), symbols))
+        return traced
+
+    def _key(self, description: object, symbols: list[Symbol]) -> str | None:
+        try:
+            text = repr(_spelled(description, symbols))
+        except (_ForeignError, pickle.PicklingError):
+            return None
+        return hashlib.sha256(self._setting + text.encode()).hexdigest() if self._setting else None
+
+
+@cache
+def _compiler() -> bytes:
+    """Empty if it cannot be told."""
+    source = source_digest()
+    return source + compiler_digest() + f"{sys.version} {np.__version__}".encode() if source else b""
+
+
+class _ForeignError(Exception):
+    """The step depends on code whose source is not the package's."""
+
+
+def _spelled(x: Any, symbols: list[Symbol]) -> object:
+    """Every field of `x` as plain data, which `repr` does not give. `symbols` gains those that it meets."""
+    if x is None or type(x) in (bool, int, float, str, bytes) or isinstance(x, DType | np.generic):
+        return x
+    if isinstance(x, tuple | list):
+        return [_spelled(item, symbols) for item in x]
+    if isinstance(x, Symbol):
+        if x not in symbols:
+            symbols.append(x)
+        return {"symbol": _spelled((symbols.index(x), x.name, x.first, x.last), symbols)}
+    if isinstance(x, Call):
+        return {x.op: _spelled((x.left, x.right), symbols)}
+    if isinstance(x, Sym):
+        return {"sum": _spelled(x.ordered, symbols)}
+    if not getattr(x, "__module__", "").startswith(_OWN):
+        raise _ForeignError
+    if isinstance(x, type | Enum | ScalarFunction):
+        return _name(x)
+    if is_dataclass(x):
+        return {_name(type(x)): [_spelled(getattr(x, field.name), symbols) for field in fields(x)]}
+    raise _ForeignError
+
+
+@cache
+def _name(x: object) -> bytes:
+    """Pickle refuses a class or function that is not the one found under its name."""
+    try:
+        return pickle.dumps(x)
+    except AttributeError:
+        raise _ForeignError from None
+
+
+def _dumps(x: object, symbols: list[Symbol]) -> bytes:
+    """Symbols go by their numbers, since each process has its own."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj: object) -> int | None:
+            return symbols.index(obj) if isinstance(obj, Symbol) else None
+
+    Pickler(stream := io.BytesIO()).dump(x)
+    return stream.getvalue()
+
+
+def _loads(entry: bytes, symbols: list[Symbol]) -> tuple[Traced, list[str], tuple[External, ...]]:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, pid: int) -> Symbol:
+            return symbols[pid]
+
+    return Unpickler(io.BytesIO(entry)).load()  # type: ignore[no-any-return]

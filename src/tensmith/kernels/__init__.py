@@ -53,17 +53,22 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
 
 
 def kernels_for(problem: Problem[Any]) -> list[type[Kernel[Any, Any]]]:
-    """Those that can run the problem, the default first. Of two with one name, the target's most specific is kept."""
+    """Those that can run the problem, the default first."""
+    return sorted(_able(problem).values(), key=lambda kernel: -kernel.preference(problem))
+
+
+def _able(problem: Problem[Any]) -> dict[str, type[Kernel[Any, Any]]]:
+    """By name. Of two with one name, the target's most specific is kept."""
     op, target = problem.op, problem.target
     offered = op.kernels() if isinstance(op, UserOp) else [*KERNELS, *REGISTERED.get(op.name, {}).values()]
     able: dict[str, type[Kernel[Any, Any]]] = {}
-    for kernel in sorted(offered, key=lambda kernel: -specificity(kernel.keys, target)):
+    for kernel in sorted((x for x in offered if isinstance(op, x.runs)), key=lambda kernel: -specificity(kernel.keys, target)):
         for_target = not kernel.keys or specificity(kernel.keys, target)
-        if for_target and kernel.name not in able and isinstance(op, kernel.runs) and kernel.accepts(problem):
+        if for_target and kernel.name not in able and kernel.accepts(problem):
             able[kernel.name] = kernel
     if not able:
         raise UnsupportedError(f"no kernel runs {problem.workload}")
-    return sorted(able.values(), key=lambda kernel: -kernel.preference(problem))
+    return able
 
 
 def default_choice(problem: Problem[Any], kernel: type[Kernel[Any, Any]] | None = None) -> Choice:
@@ -73,9 +78,9 @@ def default_choice(problem: Problem[Any], kernel: type[Kernel[Any, Any]] | None 
 
 def instantiate(problem: Problem[Any], choice: Choice) -> Kernel[Any, Any]:
     """Raises ConfigError if the choice is not valid for the problem."""
-    able = {kernel.name: kernel for kernel in kernels_for(problem)}
-    if choice.implementation not in able:
-        raise ConfigError(f"{choice.implementation!r} does not run {problem.workload}; these do: {', '.join(able)}")
+    if choice.implementation not in (able := _able(problem)):
+        names = ", ".join(kernel.name for kernel in kernels_for(problem))
+        raise ConfigError(f"{choice.implementation!r} does not run {problem.workload}; these do: {names}")
     return able[choice.implementation].configured(problem, choice)
 
 

@@ -66,9 +66,24 @@ def across_lanes(op: str, x: Expr) -> Expr:
 
 
 def transposed(rows: Sequence[Expr]) -> list[Expr]:
-    """The columns of a square of vectors, by interleaving the two halves once for each bit of their number."""
-    n, result = len(rows), list(rows)
-    halves = [[start + i // 2 + i % 2 * n for i in range(n)] for start in (0, n // 2)]
-    for _ in range(n.bit_length() - 1):
-        result = [shuffle(result[i], result[i + n // 2], picks) for i in range(n // 2) for picks in halves]
-    return result
+    """The columns of a square of vectors. Small squares are turned first, and then change places as wholes.
+
+    Each shuffle thus stays within 16 bytes or moves 16 at a time, and x86 has a quick instruction for it.
+    """
+    n = len(rows)
+    side = min(n, 16 // rows[0].dtype.size)
+    groups = [_turn_small_squares(rows[start : start + side]) for start in range(0, n, side)]
+    halves = [[i for i in range(2 * n) if i // side % 2 == odd] for odd in (0, 1)]
+    for _ in range(len(groups).bit_length() - 1):
+        pairs = list(zip(groups[::2], groups[1::2], strict=True))
+        groups = [[shuffle(a, b, picks) for a, b in zip(*pair, strict=True)] for picks in halves for pair in pairs]
+    return [column for group in groups for column in group]
+
+
+def _turn_small_squares(rows: Sequence[Expr]) -> Sequence[Expr]:
+    """Those that lie side by side in `rows`, by interleaving the two halves once for each bit of their number."""
+    side, n = len(rows), rows[0].lanes
+    halves = [[i - i % side + start + i % side // 2 + i % 2 * n for i in range(n)] for start in (0, side // 2)]
+    for _ in range(side.bit_length() - 1):
+        rows = [shuffle(rows[i], rows[i + side // 2], picks) for i in range(side // 2) for picks in halves]
+    return rows

@@ -90,7 +90,8 @@ def split_product(
     uneven = panels % target.cores != 0 and panels < 4 * target.cores
     if by_rows or uneven:
         blocks = -(-blocks // target.cores) * target.cores
-    blocks = min(blocks, max(1, rows // (2 * tile[0])))
+    idle = -(-target.cores // panels) if tasks >= target.cores else 1  # too few panels to go round
+    blocks = min(blocks, max(min(idle, rows), rows // (2 * tile[0])))
     return Split(-(-rows // blocks), tile[1] * max(1, panels * blocks // (2 * tasks)), by_rows or blocks > 1)
 
 

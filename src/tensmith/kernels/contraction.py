@@ -24,6 +24,7 @@ _TALLEST = 14  # more rows than this run out of registers for their addresses
 TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
 
 RightRow = Callable[[Dim], Sequence[Expr]]
+Prefetching = Callable[[Dim, int], None]  # for so many steps of the sum, from this one
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Ahead:
     step: Dim
     lines: float
 
-    def request(self, k: Dim, steps: int) -> None:
+    def __call__(self, k: Dim, steps: int) -> None:
         for line in range(math.ceil(self.lines * steps)):
             (self.start + k * self.step + line * CACHE_LINE // self.start.dtype.size).prefetch(2)
 
@@ -56,7 +57,7 @@ class Tile:
         right: RightRow,
         depth: Dim,
         unroll: int,
-        ahead: Ahead | None = None,
+        ahead: Prefetching | None = None,
         next_rows: Dim | None = None,
     ) -> None:
         """sums[m][n] += left[m][k * left_step] * right(k)[n] for k below `depth`, `dot.depth` values of k at a time.
@@ -76,13 +77,20 @@ class Tile:
             self._step(left, left_step, right, depth - depth % group, depth % group)
 
     def _run(
-        self, left: Sequence[Pointer], step: Dim, right: RightRow, unroll: int, ahead: Ahead | None, k: Dim, steps: Dim
+        self,
+        left: Sequence[Pointer],
+        step: Dim,
+        right: RightRow,
+        unroll: int,
+        ahead: Prefetching | None,
+        k: Dim,
+        steps: Dim,
     ) -> None:
         group, rounds, rest = self.dot.depth, steps // unroll, steps % unroll
         if sym.possible_values(rounds) != [0]:
             with loop(rounds) as i:
                 if ahead:
-                    ahead.request(k + i * unroll * group, unroll * group)
+                    ahead(k + i * unroll * group, unroll * group)
                 for u in range(unroll):
                     self._step(left, step, right, k + (i * unroll + u) * group, group)
         if sym.possible_values(rest) != [0]:

@@ -27,8 +27,9 @@ from tensmith.ops.broadcast import broadcast_index
 from tensmith.ops.products import Matmul
 from tensmith.sym import Shape
 
-_REPAY_PACKING = 256  # rows
-_FEW_ROWS = 6  # they do not repay packing the right operand
+_REPAY_PACKING = 512  # rows
+_FEW_ROWS = 6  # they do not repay packing the right operand, and half as many do not repay turning it
+_SHALLOW, _LONG_ROW = 16, 512
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,10 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes), precision.size)
         if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
             split = Split(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
-        elif not problem.constant[1] and split.rows < rows // target.cores:  # each block of rows packs it again
-            split = replace(split, rows=min(max(split.rows, _REPAY_PACKING), -(-rows // target.cores)))
+        elif not problem.constant[1] and split.columns < columns:  # each block of rows packs it again
+            split = replace(split, rows=max(split.rows, min(_REPAY_PACKING, -(-rows // target.cores))))
+        elif depth <= _SHALLOW and split.columns >= _LONG_ROW:  # storing is the cost, and is quickest row after row
+            split = replace(split, rows=height)
         block = precision.depth_block(target, depth, 1, vectors * lanes)
         prefetch = problem.constant[1] or rows > _FEW_ROWS
         return MatmulConfig(height, vectors, block, 2, prefetch, split.rows, split.columns, split.by_rows)
@@ -150,8 +153,12 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
             self.product.multiply(left, right, columns, results, scratch)
 
     def _sums_along_lanes(self, operands: Operands) -> bool:
-        """An operand that is not to be packed, and is stored transposed, is best read as the generic schedule would."""
-        view = None if self.problem.constant[1] or self.config.prefetch else View.behind(operands.inputs[1])
+        """For very few rows, long sums over a transposed operand are best taken as the generic schedule would."""
+        rows, _, depth, lanes = self._sizes(self.problem)
+        few = (
+            not self.problem.constant[1] and not self.config.prefetch and rows <= _FEW_ROWS // 2 and depth >= 4 * lanes
+        )
+        view = View.behind(operands.inputs[1]) if few else None
         return view is not None and view.is_dense_along(-2) and not view.is_dense_along(-1)
 
     def _right(self, operands: Operands, batch: Shape, columns: Span, scratch: Scratch) -> Right:
@@ -163,4 +170,8 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         if view and view.is_dense_along(-1) and (step := view.stride(-2)) is not None and not self.config.prefetch:
             return Right(lambda column, block, _: view.at(*batch, block * product.block, column), step, masked=True)
         matrix = Tensor((1, *tensor.shape[-2:]), tensor.dtype, lambda index: tensor[(*batch, *index[1:])])
-        return product.staged(matrix, columns, scratch, *batch)
+        rows, _, depth, _ = self._sizes(self.problem)
+        fits = self.problem.likely(columns.most) * depth * tensor.dtype.size <= self.target.l2 // 3
+        if fits and rows > self.config.task_rows:  # the thread's next task can use it again
+            return product.staged(matrix, columns, scratch, *batch)
+        return product.fetched(matrix, scratch)

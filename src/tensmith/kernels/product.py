@@ -18,10 +18,10 @@ from tensmith import sym
 from tensmith.compute.regions import Cut, Span
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor, flatten
-from tensmith.compute.view import Layout
+from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import CACHE_LINE, Scratch, require
-from tensmith.kernels.contraction import Ahead, Tile, fits_registers
+from tensmith.kernels.contraction import Ahead, Prefetching, Tile, fits_registers
 from tensmith.kernels.words import in_words
 from tensmith.loops.builder import Pointer, cases, local, loop, otherwise, when
 from tensmith.loops.expr import Expr, equal, less
@@ -55,7 +55,8 @@ class Right:
     streamed: bool = False  # the next block follows in memory, and may have to come from far away
     masked: bool = False  # nothing may be read past the last column
     unpack: Callable[[Pointer, Dim, int], Expr] | None = None  # in place of a load: (what `at` gave, row, vector)
-    fetch: Callable[[Dim, Dim], None] | None = None  # (first column, block) puts that block where `at` says
+    fetch: Callable[[Span, Dim], None] | None = None  # (a panel's columns, block) puts that block where `at` says
+    source: View | None = None  # what `fetch` reads, if that can be prefetched
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,7 @@ class Product:
             span = Span(
                 columns.start + p * self.width, sym.minimum(columns.size - p * self.width, self.width), self.width
             )
-            view = Layout.row_major(3).view((panels + p * size).of(words.dtype), (taps, steps, self.width))
-            region = (Span.whole(taps), Span.whole(steps), span)
-            fill(words, view.placed_at((0, 0, span.start), words.shape), region, self.lanes)
+            self._pack_panel(words, panels + p * size, Span.whole(steps), span)
 
         def at(column: Dim, block: Dim, tap: Dim) -> Pointer:
             return (
@@ -129,6 +128,30 @@ class Product:
             )
 
         return Right(at, self.width)
+
+    def fetched(self, right: Tensor, scratch: Scratch) -> Right:
+        """Packs one block of [taps, depth, columns] just before it is used, so that it never leaves the cache."""
+        words, most = in_words(right, 1, self.dot.depth), self.block // self.dot.depth
+        panel = scratch.take(right.dtype, words.shape[0] * self.block * self.width)
+
+        def fetch(columns: Span, block: Dim) -> None:
+            steps = Span(block * most, sym.minimum(words.shape[1] - block * most, most), most)
+            self._pack_panel(words, panel, steps, columns)
+
+        source = View.behind(right) if self.dot.depth == 1 else None
+        if source and (None in (source.stride(1), source.stride(2)) or 1 not in (source.stride(1), source.stride(2))):
+            source = None
+        return Right(lambda _, __, tap: panel + tap * self.block * self.width, self.width, fetch=fetch, source=source)
+
+    def _pack_panel(self, words: Tensor, panel: Pointer, steps: Span, columns: Span) -> None:
+        taps = words.shape[0]
+        view = Layout.row_major(3).view(panel.of(words.dtype), (taps, steps.most, self.width))
+        placed = view.placed_at((0, steps.start, columns.start), words.shape)
+        source = View.behind(words)
+        # The columns of a transposed operand lie far apart, and the hardware follows only a few such streams.
+        cut = Cut(self.lanes, self.lanes) if source and source.stride(1) == 1 else Cut()
+        with loop(cut.count(columns)) as number:
+            fill(words, placed, (Span.whole(taps), steps, cut.piece(columns, number)), self.lanes)
 
     def multiply(self, left: Left, right: Right, columns: Span, results: Results, scratch: Scratch) -> None:
         partial_sums = None
@@ -165,7 +188,7 @@ class _Panel:
         with loop(product.blocks) as block, loop(left.lines) as line, loop(tiles) as tile:
             if self.right.fetch:
                 with when(equal(line * tiles + tile, 0)):
-                    self.right.fetch(self.columns.start, block)
+                    self.right.fetch(self.columns, block)
             rows = cut.piece(line_span, tile)
             heights = sym.possible_values(rows.size)
             inline = self.results.cost <= _INLINED_EPILOGUE and heights is not None and len(heights) <= 2
@@ -208,7 +231,9 @@ class _Panel:
             start = self.right.at(self.columns.start, block, tap)
             at_tap = [row + offset for row in rows]
             in_block = [row + block * product.block * left.step for row in at_tap]
-            ahead = self._ahead(block, tap, *turn) if self.right.streamed else None
+            ahead: Prefetching | None = self._ahead(block, tap, *turn) if self.right.streamed else None
+            if self.right.source:
+                ahead = partial(self._prefetch_source, self.right.source, block + 1, *turn)
             right = partial(self._right_row, start)
             with product.summing(tile, at_tap, block, start) as part:
                 part.accumulate(in_block, left.step, right, depth, product.unroll, ahead, next_rows)
@@ -238,6 +263,20 @@ class _Panel:
         widest = max(sym.possible_values(step) or [product.width // 4])
         start = following + (turn * taps + tap) * product.block * step
         return Ahead(start, step, widest * start.dtype.size / CACHE_LINE)
+
+    def _prefetch_source(self, source: View, block: Dim, turn: Dim, turns: Dim, k: Dim, steps: int) -> None:
+        """Each tile asks for the lines behind one vector of the next block, or behind more if tiles are few."""
+        product, lanes = self.product, self.product.lanes
+        down, across = source.stride(1) or 0, source.stride(2) or 0
+        column = self.columns.start + block // product.blocks * product.width
+        corner = source.at(0, 0, 0) + block % product.blocks * product.block * down + column * across
+        vectors = product.vectors + (down != 1)  # a row that is not aligned ends in one more line
+        each = -(-vectors // max(1, min(sym.possible_values(turns) or [vectors])))
+        for vector in range(each):
+            first = corner + (turn * each + vector) % vectors * lanes * across
+            for step in range(steps):
+                within = (k + step) % lanes if down == 1 else 0
+                (first + (k + step - within) * down + within * across).prefetch(2)
 
 
 def _evenly_spaced(rows: Sequence[Pointer]) -> bool:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tensmith import sym
+from tensmith.compute.regions import Span
 from tensmith.dtypes import float32, int8, int16, int32, uint8
 from tensmith.kernels.base import Scratch
 from tensmith.kernels.contraction import FLOAT_DOT, Tile
@@ -111,11 +112,11 @@ def unpacked_once(product: Product, weights: Weights, scratch: Scratch) -> Right
     """For many rows: each block of a float product's sum is unpacked into scratch, and all tiles read it there."""
     panel, size = scratch.take(float32, product.block * product.width), weights.op.block
 
-    def fetch(column: Dim, block: Dim) -> None:
+    def fetch(columns: Span, block: Dim) -> None:
         first = block * product.block
         with loop(sym.minimum(product.depth - first, product.block) // GRANULE) as i:
             granule = first // GRANULE + i
-            number = column // product.width * (product.depth // size) + granule // (size // GRANULE)
+            number = columns.start // product.width * (product.depth // size) + granule // (size // GRANULE)
             for n in range(product.vectors):
                 scale = weights.scale(number, n)
                 levels = [weights.levels(number, granule % (size // GRANULE) * GRANULE + k, n) for k in range(GRANULE)]

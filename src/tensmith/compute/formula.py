@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 from tensmith import sym
 from tensmith.compute.tensor import Guard, Read, Reduce, Tensor, axes_over, dims_in, lookups_in, parts
@@ -46,9 +47,29 @@ class Formula:
             used = (sym.free(*dims_in(x)) & self.loops).union(*(self.uses[part] for part in parts(x)))
             self.uses[x] = used.difference(x.axes) if isinstance(x, Reduce) else used
 
+    def length(self, axis: Symbol) -> Dim:
+        """Of the loop over an axis, of the output or of a reduction."""
+        return self._extents.get(axis, axis.last + 1)
+
+    def merge(self, axes: Sequence[Symbol], *offsets: Dim) -> list[tuple[Symbol, Symbol]]:
+        """Runs neighbouring axes as one loop where every address allows, so that a short axis wastes no lanes.
+
+        In each (outer, inner) pair returned, the outer axis stays at 0 and the inner one runs on past its end.
+        """
+        values = sym.free(*(dim for x in self.nodes if not isinstance(x, Read) for dim in dims_in(x)))
+        real = [axis for axis in axes if axis.last != 0]
+        pairs, offsets = list[tuple[Symbol, Symbol]](), (*offsets, *self.offsets.values())
+        for outer, inner in pairwise(real):
+            strides = ((sym.stride(x, outer), sym.stride(x, inner)) for x in offsets)
+            even = all(b is not None and a == b * (inner.last + 1) for a, b in strides)
+            if even and values.isdisjoint([outer, inner]) and not self.uses_of(outer.last, inner.last):
+                self._extents |= {outer: 1, inner: self.length(outer) * self.length(inner)}
+                pairs.append((outer, inner))
+        return pairs
+
     def extent(self, axis: Symbol) -> int:
-        """The likely length of the loop over an axis, of the output or of a reduction."""
-        size = self._extents.get(axis, axis.last + 1)
+        """The likely `length`."""
+        size = self.length(axis)
         return max(1, size if isinstance(size, int) else min(size.interval[1], _OPEN_EXTENT))
 
     def runs(self, axes: Iterable[Symbol]) -> int:
@@ -95,6 +116,28 @@ class Formula:
         """All lanes must agree on how long a reduction is."""
         uneven = frozenset[Symbol]().union(*(self.uses_of(*x.extents) for x in self.reductions))
         return [axis for axis in axes if self.extent(axis) > 1 and axis not in uneven]
+
+    @cached_property
+    def unconditional(self) -> set[Expr]:
+        """The nodes that are computed whatever the conditions are."""
+        return set(postorder(self.root, children=lambda x: parts(x) if isinstance(x, Reduce) else operands(x)))
+
+    def siblings(self, x: Reduce) -> list[Reduce]:
+        """`x` and the reductions that can share its loops, and so its pass over memory."""
+
+        def loops(y: Reduce) -> tuple[object, ...]:
+            return self.uses[y], *map(self.length, y.axes)
+
+        found = [x]
+        for y in self.reductions if x in self.unconditional else ():
+            if y is not x and y in self.unconditional and loops(y) == loops(x):
+                apart = (a not in set(postorder(b, children=parts)) for z in found for a, b in ((y, z), (z, y)))
+                found += [y] if all(apart) else []
+        return found
+
+    def best_axis(self, x: Reduce, lanes: int) -> Symbol | None:
+        """Which of its own axes a reduction's lanes should run along, if they run along none of the output's."""
+        return min([None, *self.vectorisable(x.axes)], key=lambda axis: self.vector_cost(x.body, axis, lanes))
 
     def vector_cost(self, root: Expr, axis: Symbol | None, lanes: int, transposed: Collection[Expr] = ()) -> float:
         """The work under `root` with lanes along `axis`. What does not change along it may use a reduction's axis."""

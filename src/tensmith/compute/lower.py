@@ -21,6 +21,8 @@ from tensmith.sym import Dim, Symbol
 
 _UNROLLED_TERMS = 8
 
+Place = tuple[Pointer, Dim]  # a base, and an offset that depends on the formula's axes
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -33,6 +35,8 @@ class Scope:
     along: Symbol | None = None
     lanes: int = 1
     mask: Expr | None = None
+    held: Mapping[Expr, Place] = field(default_factory=dict)  # values to load, where they would be computed
+    terms: Mapping[Expr, Place] = field(default_factory=dict)  # where a reduction leaves its terms
 
     def at(self, indices: Mapping[Symbol, Dim]) -> Scope:
         return replace(self, bound={**self.bound, **indices}, values=self.values.new_child())
@@ -47,10 +51,16 @@ class Scope:
             self.value(x)
 
     def value(self, root: Expr) -> Expr:
-        for x in postorder(root, self.values, operands):
+        for x in postorder(root, self.values, lambda x: () if x in self.held else operands(x)):
             if x not in self.values:
-                self.values[x] = self._lower(x)
+                self.values[x] = self._load(*self.held[x]) if x in self.held else self._lower(x)
         return self.values[root]
+
+    def _load(self, base: Pointer, offset: Dim) -> Expr:
+        first, stride = self._address(base, offset)
+        if isinstance(stride, Expr):
+            return first.load(self.lanes, self.mask, stride)
+        return load_strided(first, stride, self.lanes, self.mask)
 
     def store(self, base: Pointer, offset: Dim, value: Expr) -> None:
         first, stride = self._address(base, offset)
@@ -72,10 +82,7 @@ class Scope:
                 scalar, varying = self._split(x.dim)
                 return e.as_expr(scalar) if varying == 0 else e.cast(self._per_lane(varying), int64) + scalar
             case Read(source=View() as view):
-                first, stride = self._address(view.base, self.formula.offsets[x])
-                if isinstance(stride, Expr):
-                    return first.load(self.lanes, self.mask, stride)
-                return load_strided(first, stride, self.lanes, self.mask)
+                return self._load(view.base, self.formula.offsets[x])
             case Guard():
                 return self._guard(x)
             case Check():
@@ -133,27 +140,40 @@ class Scope:
         return self.along in self.formula.uses[x]
 
     def _reduce(self, x: Reduce) -> Expr:
-        self.hoist(x.body, x.axes)
+        together = [x, *(y for y in self.formula.siblings(x)[1:] if y not in self.values and y not in self.held)]
         if self._varies(x):
-            return self._accumulate(x, self.lanes, None)
-        axes, lanes = self.formula.vectorisable(x.axes), self.native_lanes
-        along = min([None, *axes], key=lambda axis: self.formula.vector_cost(x.body, axis, lanes))
-        scalar = replace(self, along=None, lanes=1, mask=None)
-        if along is None:
-            return scalar._accumulate(x, 1, None)
-        return across_lanes(x.combine, scalar._accumulate(x, widest_run(self.formula, along, lanes), along))
+            totals = self._accumulate(together, self.lanes, None)
+        else:
+            totals = [across_lanes(y.combine, v) for y, v in zip(together, self.partial(*together), strict=True)]
+        self.values.update(zip(together, totals, strict=True))
+        return totals[0]
 
-    def _accumulate(self, x: Reduce, lanes: int, along: Symbol | None) -> Expr:
-        neutral = e.as_expr(identity(x.combine, x.dtype), x.dtype)
-        total = Register(e.splat(neutral, lanes))
-        for scope in self._terms(x, lanes, along):
-            before = total.get()
-            after = accumulated(x.combine, before, scope.value(x.body))
-            total.set(after if along is None or scope.mask is None else e.select(scope.mask, after, before))
-        return total.get()
+    def partial(self, *together: Reduce) -> list[Expr]:
+        """For siblings that do not change along this scope's lanes: vectors whose lanes combine to them."""
+        along = self.formula.best_axis(together[0], self.native_lanes)
+        lanes = widest_run(self.formula, along, self.native_lanes) if along else 1
+        return replace(self, along=None, lanes=1, mask=None)._accumulate(together, lanes, along)
+
+    def _accumulate(self, together: Sequence[Reduce], lanes: int, along: Symbol | None) -> list[Expr]:
+        for x in together:
+            self.hoist(x.body, x.axes)
+        totals = [Register(e.splat(e.as_expr(identity(x.combine, x.dtype), x.dtype), lanes)) for x in together]
+        for shared in self._terms(together[0], lanes, along):
+            for x, total in zip(together, totals, strict=True):
+                scope = shared._renamed(dict(zip(together[0].axes, x.axes, strict=True)))
+                before, term = total.get(), scope.value(x.body)
+                if x in self.terms:
+                    scope.store(*self.terms[x], term)
+                after = accumulated(x.combine, before, term)
+                total.set(after if along is None or scope.mask is None else e.select(scope.mask, after, before))
+        return [total.get() for total in totals]
+
+    def _renamed(self, names: Mapping[Symbol, Symbol]) -> Scope:
+        inner = self.at({new: self.bound[old] for old, new in names.items()})
+        return replace(inner, along=self.along and names.get(self.along, self.along))
 
     def _terms(self, x: Reduce, lanes: int, along: Symbol | None) -> Iterator[Scope]:
-        extents = {axis: self._split(extent)[0] for axis, extent in zip(x.axes, x.extents, strict=True)}
+        extents = {axis: self._split(self.formula.length(axis))[0] for axis in x.axes}
         counts = [extent for extent in extents.values() if isinstance(extent, int)]
         small = len(counts) == len(extents) and sym.at_most(sym.product(counts), _UNROLLED_TERMS)
         if along is None and small and len(self.formula.reductions) == 1:

@@ -5,17 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 
 from tensmith import sym
 from tensmith.compute.formula import Formula, access_cost, operation_cost
 from tensmith.compute.lower import Scope, widest_run
 from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
-from tensmith.compute.tensor import Read, Tensor, dims_in
+from tensmith.compute.rows import repeated_terms, short_statistics, tabulate
+from tensmith.compute.tensor import Read, Tensor
 from tensmith.compute.view import View, index_of
+from tensmith.dtypes import float32
 from tensmith.loops.builder import Pointer, bind, local, loop, otherwise, when
-from tensmith.loops.expr import as_expr, in_range
+from tensmith.loops.expr import Expr, as_expr, in_range
 from tensmith.loops.vectors import lane_mask, transposed, vector_steps
 from tensmith.sym import Dim, Shape, Symbol
+
+_MANY_VECTORS = 32  # of results: enough for several tasks, even at four vectors each
 
 
 class Schedule:
@@ -23,17 +29,35 @@ class Schedule:
 
     Whatever does not change with the inner loops is computed before them, so a softmax or a normalisation finds its
     row's statistics once.
+
+    `part` is the shape of the regions to be computed. `runs` promises that each is one run of the output's elements,
+    which lets axes merge.
     """
 
-    def __init__(self, tensor: Tensor, output: View, lanes: int, part: Shape | None = None) -> None:
+    def __init__(self, tensor: Tensor, output: View, lanes: int, part: Shape | None = None, runs: bool = True) -> None:
         self.formula = formula = Formula(tensor, part)
         self.output, self.native_lanes = output, lanes
         self.offset = output.offset_of(index_of(formula.axes))
         self.reduced = frozenset[Symbol]().union(*(formula.uses[x] for x in formula.reductions))
         self.order = sorted(formula.axes, key=lambda axis: (axis not in self.reduced, -_spacing(self.offset, axis)))
-        self.region = whole(tensor.shape)
+        self._merges = formula.merge(self.order, self.offset) if runs else []
+        for x in formula.reductions if runs else ():
+            formula.merge(x.axes)
+        self.region = self.merged(whole(tensor.shape))
         self.along = min([None, *reversed(formula.vectorisable(self.order))], key=self._cost)
         self.across, self.turned = self._transposition(self.along)
+        self._runs = runs
+        self._row, self._statistics = self._short_rows()
+        self._repeated = repeated_terms(formula, self.along) if self.along and formula.reductions else None
+
+    def _short_rows(self) -> tuple[Symbol | None, list[Expr]]:
+        """The axis whose rows are reduced a block at a time, if any, and what is found for each row."""
+        within = [axis for axis in self.order if axis not in self.reduced]
+        if within == self.order or self.along in self.reduced:
+            return None, []
+        row = self.order[-1 - len(within)]
+        statistics = short_statistics(self.formula, row, within, self.native_lanes)
+        return row if statistics else None, statistics
 
     def cost(self) -> float:
         return self._cost(self.along)
@@ -57,23 +81,14 @@ class Schedule:
                 return axis, turned
         return None, []
 
-    def merge_axes(self) -> None:
-        """Runs neighbouring axes as one loop where every address allows, so that a short axis wastes no lanes."""
-        inner = self.order[-1] if self.order else None
-        if self.formula.reductions or self.across or inner is None:
-            return
-        spans = dict(zip(self.formula.axes, self.region, strict=True))
-        offsets = [self.offset, *self.formula.offsets.values()]
-        used_as_values = sym.free(*(d for x in self.formula.nodes if not isinstance(x, Read) for d in dims_in(x)))
-        real = [axis for axis in self.order if axis.last != 0]
-        for outer in reversed(real[:-1]):
-            strides = [(self.formula.stride(o, outer), self.formula.stride(o, real[-1])) for o in offsets]
-            even = all(a is not None and b is not None and a == b * spans[real[-1]].size for a, b in strides)
-            if not even or not used_as_values.isdisjoint([outer, real[-1]]):
-                break
-            spans[real[-1]], spans[outer] = Span.whole(spans[real[-1]].size * spans[outer].size), Span.whole(1)
-            self.along = real[-1]
-        self.region = tuple(spans.values())
+    def merged(self, region: Region) -> Region:
+        """A run of elements, as the loops over merged axes cover it."""
+        spans = dict(zip(self.formula.axes, region, strict=True))
+        for outer, inner in self._merges:
+            a, b, n = spans[outer], spans[inner], inner.last + 1
+            spans[inner] = Span(a.start * n + b.start, (a.size - 1) * n + b.size, (a.most - 1) * n + b.most)
+            spans[outer] = Span.whole(1)
+        return tuple(spans.values())
 
     def tiling(self, work: int) -> Tiling:
         """Tiles of about `work` operations. Axes that share a reduction stay whole, or each tile would repeat it."""
@@ -85,7 +100,7 @@ class Schedule:
         reducing = sum(operation_cost(x) * formula.runs(axes) for x, axes in inner.items() if axes)
         inside = each * sym.product(sizes[axis] for axis in shared) + reducing
         for axis in reversed(self.order):
-            granule = self._width() if axis in (self.along, self.across) else 1
+            granule = self._width if axis in (self.along, self.across, self._row) else 1
             if axis in shared:
                 cuts[axis] = Cut()
             else:
@@ -93,16 +108,34 @@ class Schedule:
                 inside = inside * sizes[axis]
         return Tiling(tuple(cuts[axis] for axis in formula.axes), tuple(map(formula.axes.index, self.order)))
 
+    @cached_property
     def _width(self) -> int:
-        if self.along is not None and self.along in self.reduced:
-            return min(widest_run(self.formula, self.along, self.native_lanes), 2 * self.native_lanes)
-        return self.native_lanes
+        formula, along, lanes = self.formula, self.along, self.native_lanes
+        if along is not None and along in self.reduced:
+            many = self._runs and formula.runs(self.reduced.intersection(formula.axes)) >= _MANY_VECTORS * lanes
+            return min(widest_run(formula, along, lanes), (4 if many else 2) * lanes)
+        if along is None or not self._runs or formula.reductions:
+            return lanes
+        full = lanes * float32.size // max(x.dtype.size for x in formula.nodes)  # for narrow types
+        dense = all(formula.stride(x, along) in (0, 1) for x in (self.offset, *formula.offsets.values()))
+        return max(lanes, full) if dense and formula.extent(along) >= 2 * full else lanes
 
     def compute(self, region: Region) -> None:
         spans = dict(zip(self.formula.axes, region, strict=True))
         squares = [self.along, self.across] if self.along and self.across else []
         order = [axis for axis in self.order if axis not in squares] + squares[::-1]
-        self._nest(Scope(self.formula, self.native_lanes), order, spans)
+        scope, along = Scope(self.formula, self.native_lanes), self.along
+        if self._repeated and along and not self._row and spans[along].size == along.last + 1:
+            fits = self._repeated[0].dtype == self.output.dtype and sym.stride(self.offset, along) == 1
+            scope = self._keeping_terms(scope, self.output.base, self.offset) if fits else scope
+        self._nest(scope, order, spans)
+
+    def _keeping_terms(self, scope: Scope, base: Pointer, offset: Dim) -> Scope:
+        """A softmax finds its exponentials once, and leaves them here until it knows their sum."""
+        assert self._repeated and self.along
+        x, again = self._repeated
+        terms = {x: (base, sym.substitute(offset, {self.along: x.axes[0]}))}
+        return replace(scope, terms=terms, held={again: (base, offset)})
 
     def _nest(self, scope: Scope, axes: Sequence[Symbol], spans: dict[Symbol, Span]) -> None:
         scope.hoist(self.formula.root, axes)
@@ -113,16 +146,33 @@ class Schedule:
         if axis is self.across and self.along:
             self._squares(scope, axis, self.along, spans)
         elif axis is self.along:
-            for start, active in vector_steps(span.size, self._width()):
+            for start, active in vector_steps(span.size, self._width):
                 for first in self._inside_and_out(axis, span.start + start, active):
-                    self._nest(scope.vector(axis, first, self._width(), active), axes[1:], spans)
+                    self._nest(scope.vector(axis, first, self._width, active), axes[1:], spans)
+        elif axis is self._row:
+            self._blocks_of_rows(scope, axes, spans)
         else:
             with loop(span.size, span.start) as index:
                 self._nest(scope.at({axis: index}), axes[1:], spans)
 
+    def _blocks_of_rows(self, scope: Scope, axes: Sequence[Symbol], spans: dict[Symbol, Span]) -> None:
+        (row, *inner), lanes, span = axes, self.native_lanes, spans[axes[0]]
+        with loop(sym.ceil_div(span.size, lanes)) as block:
+            first, count = span.start + block * lanes, sym.minimum(span.size - block * lanes, lanes)
+            if self._repeated and self.along:  # not in the output, where a load would wait for the last row's store
+                pitch = math.ceil((self.along.interval[1] + 1) / lanes) * lanes
+                kept = local(self._repeated[0].dtype, lanes * pitch)
+                scope = self._keeping_terms(scope, kept, (row - first) * pitch + self.along)
+            scope = tabulate(scope, self._statistics, row, first, count)
+            if self.along is None:
+                self._nest(scope.vector(row, first, lanes, count), inner, spans)
+            else:
+                with loop(count, first) as index:
+                    self._nest(scope.at({row: index}), inner, spans)
+
     def _inside_and_out(self, axis: Symbol, first: Dim, active: Dim) -> Iterator[Dim]:
         """Where reads are evenly spaced except near the ends, as with mirrored padding, the middle has its own code."""
-        margin = self.formula.margins.get(axis) if active == self._width() else None
+        margin = self.formula.margins.get(axis) if active == self._width else None
         if margin is None:
             yield first
             return
@@ -185,4 +235,4 @@ def axes_by_spacing(offset: Dim, axes: Sequence[Symbol]) -> tuple[int, ...]:
 
 def fill(tensor: Tensor, output: View, region: Region, lanes: int) -> None:
     """Computes a region of `tensor` into `output`."""
-    Schedule(tensor, output, lanes, tuple(span.most for span in region)).compute(region)
+    Schedule(tensor, output, lanes, tuple(span.most for span in region), runs=False).compute(region)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.compute.digits import split_last_axis
+from tensmith.compute.pieces import Piecewise, find_pieces
 from tensmith.compute.schedule import Schedule
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import View
@@ -65,13 +66,18 @@ def computing(tensor: Tensor, output: View, target: Target, work: int = _TASK_WO
 @generic_func
 def generic_launch(tensor: Tensor, output: View, target: Target, work: int) -> Launch:
     """Vectors within a task, and tasks for the threads."""
-    schedule = Schedule(tensor, output, target.lanes(float32))
-    if split := split_last_axis(schedule.formula, tensor, output):
-        schedule = min(schedule, Schedule(*split, target.lanes(float32)), key=Schedule.cost)
-    schedule.merge_axes()
+    schedule = _schedule(tensor, output, target.lanes(float32))
     tiling = schedule.tiling(work)
 
     def body(task: Dim, scratch: Scratch) -> None:
         schedule.compute(tiling.tile(schedule.region, task))
 
     return Launch(tiling.count(schedule.region), body)
+
+
+def _schedule(tensor: Tensor, output: View, lanes: int) -> Schedule | Piecewise:
+    plain = Schedule(tensor, output, lanes)
+    if pieces := find_pieces(plain.formula, tensor):
+        return Piecewise(tensor, output, lanes, pieces)
+    split = split_last_axis(plain.formula, tensor, output)
+    return min(plain, Schedule(*split, lanes), key=Schedule.cost) if split else plain

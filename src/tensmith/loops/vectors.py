@@ -57,12 +57,20 @@ def store_strided(first: Pointer, stride: Dim, value: Expr, mask: Expr | None) -
     first.store(value, mask, None if stride == 1 or value.lanes == 1 else _spread(stride, value.lanes))
 
 
-def across_lanes(op: str, x: Expr) -> Expr:
-    """Combines the lanes of a vector, a power of two of them, into a scalar."""
-    while x.lanes > 1:
+def across_lanes(op: str, x: Expr, left: int = 1) -> Expr:
+    """Combines the lanes of a vector, a power of two of them, until `left` are left."""
+    while x.lanes > left:
         half = x.lanes // 2
         x = apply(op, shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
     return x
+
+
+def across_rows(op: str, rows: Sequence[Expr]) -> Expr:
+    """`across_lanes` for each row of a square, as one vector. Each step halves the rows and wastes no lanes."""
+    even, odd = (range(start, 2 * len(rows), 2) for start in (0, 1))
+    while len(rows) > 1:
+        rows = [apply(op, shuffle(a, b, even), shuffle(a, b, odd)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0]
 
 
 def transposed(rows: Sequence[Expr]) -> list[Expr]:

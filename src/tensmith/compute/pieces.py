@@ -1,0 +1,125 @@
+"""Cuts a joined or padded tensor into boxes, each of which reads its source with no conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensmith import sym
+from tensmith.compute.formula import Formula
+from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
+from tensmith.compute.schedule import Schedule, axes_by_spacing
+from tensmith.compute.tensor import Guard, Tensor, axes_over, lookups_in
+from tensmith.compute.view import View
+from tensmith.loops.builder import when
+from tensmith.loops.expr import TRUE, Apply, as_dim, less, postorder
+from tensmith.sym import Dim, Shape
+
+_SPARE_COST = 64  # instructions that the pieces may repeat, since each has its own code
+_MOST_PIECES = 64
+_LEAST_SIZE = 1024
+_MOST_WRAPS = 2  # as in padding that wraps around at both ends
+
+
+def find_pieces(formula: Formula, tensor: Tensor) -> dict[Region, int]:
+    """Each box, and the cost of an element there. There are none unless their code is about as short as the whole's."""
+    if formula.reductions or sym.at_most(sym.product(tensor.shape), _LEAST_SIZE):
+        return {}
+    pieces, pending = dict[Region, int](), _halves(formula, whole(tensor.shape))
+    while pending:
+        part = Formula(_cropped(tensor, box := pending.pop()))
+        if halves := _halves(part, box):
+            pending += halves
+        else:
+            pieces[box] = part.cost + 1
+        if sum(pieces.values()) > formula.cost + _SPARE_COST or len(pieces) + len(pending) > _MOST_PIECES:
+            return {}
+    return pieces
+
+
+def _halves(formula: Formula, box: Region) -> list[Region]:
+    """The two sides of the first place where a condition or an address changes course, the later side first."""
+    gaps = list(_gaps(formula))
+    for number, (axis, span) in enumerate(zip(formula.axes, box, strict=True)):
+        for gap in gaps:
+            step, rest = sym.stride(gap, axis), sym.substitute(gap, {axis: 0})
+            if not isinstance(step, int) or step == 0 or formula.uses_of(rest) or lookups_in(rest):
+                continue
+            at = sym.ceil_div(-rest, step) if step > 0 else rest // -step + 1
+            if at not in (0, span.size) and sym.nonnegative(at) and sym.at_most(at, span.size):
+                sides = Span(span.start + at, span.size - at, span.size - at), Span(span.start, at, at)
+                return [(*box[:number], side, *box[number + 1 :]) for side in sides]
+    return []
+
+
+def _gaps(formula: Formula) -> Iterator[Dim]:
+    """Expressions such that the formula takes one course where they are negative, and another elsewhere."""
+    guards = (x for x in reversed(formula.nodes) if isinstance(x, Guard))
+    for x in (x for guard in guards for x in postorder(guard.condition)):
+        if isinstance(x, Apply) and x.op in ("lt", "le"):
+            a, b = map(as_dim, x.args)
+            if a is not None and b is not None:
+                yield b - a - (x.op == "lt")
+    for call in _calls(formula.offsets.values()):
+        if call.op != "//":
+            yield call.left - call.right
+        elif call.interval[1] - call.interval[0] <= _MOST_WRAPS:
+            yield call.left - call.right * call.interval[1]
+
+
+def _calls(dims: Iterable[Dim]) -> Iterator[sym.Call]:
+    """The divisions, minima and maxima at any depth, in an order that is the same in every process."""
+    for dim in dims:
+        for atom in (x for monomial, _ in dim.ordered for x in monomial) if isinstance(dim, sym.Sym) else ():
+            if isinstance(atom, sym.Call):
+                yield atom
+                yield from _calls([atom.left, atom.right])
+
+
+def _moved(index: Shape, box: Region) -> Shape:
+    return tuple(i + span.start for i, span in zip(index, box, strict=True))
+
+
+def _cropped(tensor: Tensor, box: Region) -> Tensor:
+    return Tensor(tuple(span.size for span in box), tensor.dtype, lambda index: tensor[_moved(index, box)])
+
+
+@dataclass(frozen=True)
+class Piecewise:
+    """Each piece has its own schedule. A tile takes its part of all of them, so no two threads fill one row."""
+
+    tensor: Tensor
+    output: View
+    lanes: int
+    pieces: dict[Region, int]
+
+    @property
+    def region(self) -> Region:
+        return whole(self.tensor.shape)
+
+    def tiling(self, work: int) -> Tiling:
+        """Each tile is one run of the output's elements."""
+        order, cuts = axes_by_spacing(self.output.offset, self.output.axes), dict[int, Cut]()
+        inside: Dim = max(self.pieces.values())
+        for axis in reversed(order):
+            cuts[axis] = Cut(sym.maximum(work // inside, 1))
+            inside *= self.tensor.shape[axis]
+        return Tiling(tuple(cuts[axis] for axis in range(len(order))), order)
+
+    def compute(self, region: Region) -> None:
+        for box in self.pieces:
+            tensor = _cropped(self.tensor, box)
+            axes = axes_over(tensor.shape)
+            output = View(self.output.base, tensor.shape, axes, self.output.offset_of(_moved(axes, box)))
+            part, filled = tuple(map(_overlap, region, box)), TRUE
+            for span in part:
+                filled = filled & less(0, span.size)
+            schedule = Schedule(tensor, output, self.lanes, tuple(span.most for span in part))
+            with when(filled):
+                schedule.compute(schedule.merged(part))
+
+
+def _overlap(tile: Span, box: Span) -> Span:
+    """Counted from the start of the box."""
+    start = sym.maximum(tile.start - box.start, 0)
+    return Span(start, sym.minimum(tile.stop - box.start, box.size) - start, sym.minimum(tile.most, box.size))

@@ -1,0 +1,62 @@
+"""Reductions over short, long and outer axes, against float64 NumPy, with NaN and infinity."""
+
+import numpy as np
+import pytest
+from graphs import traced
+from guarded import run_guarded
+from native import RUNNABLE
+
+from tensmith import compiler, ops
+from tensmith.dtypes import float16, float32
+
+SHAPES = [(37, 5), (3, 11, 49), (100, 256), (2, 4100), (9, 7, 7, 3), (33, 2, 96), (70, 67)]
+
+
+def log_softmax(x, axis):
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def standardize(x, axis):
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+FORMULAS = [
+    (ops.softmax, lambda x, axis: np.exp(log_softmax(x, axis))),
+    (
+        lambda x, axis: ops.mul(ops.softmax(ops.mul(x, 2), axis), x),
+        lambda x, axis: np.exp(log_softmax(2 * x, axis)) * x,
+    ),
+    (ops.log_softmax, log_softmax),
+    (lambda x, axis: ops.standardize(x, [axis], 1e-5)[0], standardize),
+    (
+        lambda x, axis: ops.sub(ops.reduce("max", x, [axis]), ops.reduce("min", x, [axis])),
+        lambda x, axis: np.ptp(x, axis, keepdims=True),
+    ),
+    (lambda x, axis: ops.mean(x, range(1, x.rank)), lambda x, axis: x.mean(tuple(range(1, x.ndim)), keepdims=True)),
+]
+
+
+@pytest.mark.parametrize("seed", range(len(SHAPES) * len(FORMULAS)))
+def test_reductions(seed):
+    rng, shape, (ours, oracle) = np.random.default_rng(seed), SHAPES[seed % len(SHAPES)], FORMULAS[seed % len(FORMULAS)]
+    x, axis = rng.standard_normal(shape, np.float32), int(rng.choice([-1, -1, -1, 0, 1]))
+    x.flat[rng.integers(0, x.size, 3)] = [-np.inf, np.inf, np.nan] if shape[0] > 2 else 3
+    declared = tuple("open" if rng.random() < 0.15 and i == seed % 2 else n for i, n in enumerate(shape))
+    artifact = compiler.compile_graph(traced(lambda x: ours(x, axis), x=(declared, float32)), rng.choice(RUNNABLE))
+    with np.errstate(all="ignore"):
+        expected = oracle(x.astype(np.float64), axis)
+    np.testing.assert_allclose(run_guarded(artifact, {"x": x})[0], expected, rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(20, 21), (2, 300)])
+def test_a_float16_softmax_rounds_once(shape):
+    x = np.random.default_rng(0).standard_normal(shape).astype(np.float16)
+    (y,) = run_guarded(compiler.compile_graph(traced(ops.softmax, x=(shape, float16)), RUNNABLE[0]), {"x": x})
+    np.testing.assert_allclose(y, np.exp(log_softmax(x.astype(np.float64), -1)), rtol=2.0**-11, atol=2.0**-25)
+
+
+def test_log_softmax_keeps_small_terms_and_counts_ties():
+    x = np.float32([[0, -30, -31], [2, 2, 2]])
+    (y,) = run_guarded(compiler.compile_graph(traced(ops.log_softmax, x=x.shape), RUNNABLE[0]), {"x": x})
+    np.testing.assert_allclose(y[:, 0], [-np.exp(-30) - np.exp(-31), -np.log(3)], rtol=1e-6)

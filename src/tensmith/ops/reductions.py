@@ -1,7 +1,7 @@
 """Reductions, and the softmax and normalisations made of them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,8 +14,8 @@ from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import abs_, add, div, equal, exp, is_nan, mul, or_, power, sqrt, sub, where
 from tensmith.ops.elementwise import cast, widen
-from tensmith.ops.transcendental import log, log1p
-from tensmith.ops.views import iota_along, normal_axis, replaced, require, reshape, squeeze
+from tensmith.ops.transcendental import log
+from tensmith.ops.views import iota_along, normal_axis, require, reshape, squeeze
 from tensmith.sym import Shape
 
 
@@ -31,10 +31,7 @@ class Reduce(Op):
         return TensorType(x.dtype, tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape)))
 
     def element(self, index: Shape, x: Tensor) -> Expr:
-        def term(along: Shape) -> Expr:
-            return x[[along[self.axes.index(axis)] if axis in self.axes else i for axis, i in enumerate(index)]]
-
-        return tensor.reduce(self.combine, [x.shape[axis] for axis in self.axes], term)
+        return _over(self.combine, x, index, self.axes, lambda value: value)
 
     def simplify(self, x: Value) -> Value | None:
         return x if all(x.shape[axis] == 1 for axis in self.axes) else None
@@ -53,10 +50,43 @@ class Softmax(Op):
         return x
 
     def element(self, index: Shape, x: Tensor) -> Expr:
-        extent = [x.shape[self.axis]]
-        largest = tensor.reduce("max", extent, lambda k: x[replaced(index, self.axis, *k)])
-        total = tensor.reduce("add", extent, lambda k: e.apply("exp", x[replaced(index, self.axis, *k)] - largest))
+        largest = _over("max", x, index, self.row_axes, lambda value: value)
+        total = _over("add", x, index, self.row_axes, lambda value: e.apply("exp", value - largest))
         return e.apply("exp", x[index] - largest) * (1 / total)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Op):
+    kind = Kind.REDUCTION
+    axes: tuple[int, ...]
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        return self.axes
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def element(self, index: Shape, x: Tensor) -> Expr:
+        """The largest element's term of 1 is kept out of the sum, or it would swamp the small ones."""
+        largest = _over("max", x, index, self.axes, lambda value: value)
+
+        def total(term: Callable[[Expr], Expr]) -> Expr:
+            return _over("add", x, index, self.axes, lambda value: term(value - largest))
+
+        # Adding -0.0 changes nothing, which lets LLVM skip it with a mask.
+        others = total(lambda shifted: e.select(e.equal(shifted, 0), -0.0, e.apply("exp", shifted)))
+        ties = total(lambda shifted: e.select(e.equal(shifted, 0), e.const(1.0, shifted.dtype), -0.0))
+        return x[index] - largest - e.apply("log1p", others + (ties - 1))
+
+
+def _over(combine: Combine, x: Tensor, index: Shape, axes: tuple[int, ...], term: Callable[[Expr], Expr]) -> Expr:
+    """Combines a term for each element that differs from `index` only along `axes`."""
+
+    def body(along: Shape) -> Expr:
+        return term(x[[along[axes.index(axis)] if axis in axes else i for axis, i in enumerate(index)]])
+
+    return tensor.reduce(combine, [x.shape[axis] for axis in axes], body)
 
 
 def reduce(combine: Combine, x: Value, axes: Iterable[int], keepdims: bool = True) -> Value:
@@ -76,15 +106,7 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 
 def log_softmax(x: Value, axis: int = -1) -> Value:
-    shifted = sub(widen(x), reduce("max", widen(x), [axis]))
-    return cast(sub(shifted, _log_normalizer(shifted, [axis])), x.dtype)
-
-
-def _log_normalizer(shifted: Value, axes: Sequence[int]) -> Value:
-    """log(sum(exp(shifted))), where the maximum is 0. Its term of 1 is kept apart, or it would swamp the small ones."""
-    is_largest = equal(shifted, 0)
-    ties = sub(reduce("add", cast(is_largest, shifted.dtype), axes), 1)
-    return log1p(add(reduce("add", where(is_largest, 0, exp(shifted)), axes), ties))
+    return apply(LogSoftmax((normal_axis(axis, x.rank),)), x)
 
 
 def careful_log(x: Value) -> Value:
@@ -93,7 +115,7 @@ def careful_log(x: Value) -> Value:
         (shifted,) = x.inputs[0].inputs
         y, largest = shifted.inputs if sub.made(shifted) else (x, x)
         if largest.op == Reduce("max", x.op.axes) and largest.inputs == (y,):
-            return cast(_log_normalizer(widen(shifted), x.op.axes), x.dtype)
+            return sub(0, reduce("max", apply(LogSoftmax(x.op.axes), y), x.op.axes))
     return log(x)
 
 

@@ -12,6 +12,11 @@ def test_sums_at_any_size(axis, exclusive, reverse):
         node.matches_runtime(x0=normal(*shape))
 
 
+@pytest.mark.parametrize("shape", [(2, 5, 2100), (1, 9, 777), (3, 4, 17)])
+def test_sums_down_wide_rows(shape):
+    OneNode("CumSum", normal(*shape), fixed(1), reverse=1).matches_runtime()
+
+
 def test_an_axis_given_at_run_time():
     assert OneNode("CumSum", np.array([1, 2, 3, 4]), np.array(0), exclusive=1).run()[0].tolist() == [0, 1, 3, 6]
 

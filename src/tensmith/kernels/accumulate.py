@@ -1,19 +1,23 @@
-"""Running sums and products: one pass along the axis, over a vector of neighbouring lines at a time."""
+"""Running sums and products: one pass along the axis, over a strip of neighbouring lines at a time."""
 
 from collections.abc import Iterator
 
 from tensmith import sym
 from tensmith.compute.lower import read
+from tensmith.compute.regions import Cut, Span
 from tensmith.compute.tensor import identity, unflatten
 from tensmith.kernels.base import Launch, Operands, Scratch
 from tensmith.kernels.rowwise import Rowwise, for_each_row
-from tensmith.loops.builder import Register, index_from, loop
+from tensmith.loops.builder import index_from, local, loop
 from tensmith.loops.expr import apply, as_expr, splat
-from tensmith.loops.vectors import lane_mask
+from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.cumulative import Accumulate
 from tensmith.sym import Dim
 
-_VECTORS = 4  # side by side, where lines are many: each step jumps a whole row, which the prefetcher does not follow
+_STRIP = 4096  # bytes of a row. Each step jumps a whole row, and the prefetcher needs a run to catch up
+_TASKS = 4  # for each core, unless that would make the strips shorter than _LEAST_STRIP
+_LEAST_STRIP = 1024
+_OVERLAPPED = 4  # vectors of a row take about as long as one step that waits for the last
 
 
 class AccumulateKernel(Rowwise[Accumulate]):
@@ -23,18 +27,28 @@ class AccumulateKernel(Rowwise[Accumulate]):
         (x,), (output,), op = operands.inputs, operands.outputs, self.op
         outer, length, inner = x.shape
         lanes = 1 if inner == 1 else self.target.lanes(x.dtype)
-        lanes *= _VECTORS if self.problem.likely(inner) >= 4 * _VECTORS * lanes else 1
-        grid = (outer, sym.ceil_div(inner, lanes))
+        columns, cut = Span.whole(inner), Cut(width := self._strip(lanes), lanes)
+        grid = (outer, cut.count(columns))
 
         def scan(number: Dim, scratch: Scratch) -> None:
             line, strip = (index_from(as_expr(i), 0, n - 1) for i, n in zip(unflatten(number, grid), grid, strict=True))
-            active = sym.minimum(inner - strip * lanes, lanes)
-            total = Register(splat(as_expr(identity(op.combine, x.dtype), x.dtype), lanes))
+            span, totals = cut.piece(columns, strip), local(x.dtype, width // lanes, lanes)
+            with loop(width // lanes) as vector:
+                (totals + vector * lanes).store(splat(as_expr(identity(op.combine, x.dtype), x.dtype), lanes))
             with loop(length) as step:
-                index = (line, length - 1 - step if op.reverse else step, strip * lanes)
-                before = total.get()
-                after = apply(op.combine, before, read(x, index, 2 if lanes > 1 else None, lanes, active))
-                total.set(after)
-                output.at(*index).store(before if op.exclusive else after, lane_mask(active, lanes))
+                for start, active in vector_steps(span.size, lanes) if width > lanes else [(0, span.size)]:
+                    index = (line, length - 1 - step if op.reverse else step, span.start + start)
+                    before = (totals + start).load(lanes)
+                    after = apply(op.combine, before, read(x, index, 2 if lanes > 1 else None, lanes, active))
+                    (totals + start).store(after)
+                    output.at(*index).store(before if op.exclusive else after, lane_mask(active, lanes))
 
-        yield for_each_row(sym.product(grid), length, scan)
+        yield for_each_row(sym.product(grid), length * max(width // lanes // _OVERLAPPED, 1), scan)
+
+    def _strip(self, lanes: int) -> int:
+        """How many neighbouring lines a task takes: a whole number of vectors."""
+        (outer, _, inner), size = map(self.problem.likely, self.problem.output.shape), self.problem.output.dtype.size
+        if lanes == 1 or self.target.gpu:
+            return lanes
+        shared = max(outer * inner // (_TASKS * self.target.cores), _LEAST_STRIP // size)
+        return -(-min(inner, shared, _STRIP // size) // lanes) * lanes

@@ -5,16 +5,23 @@ from collections.abc import Iterator, Sequence
 from tensmith import sym
 from tensmith.compute.lower import read
 from tensmith.compute.regions import Cut, Span
+from tensmith.compute.tensor import Tensor
 from tensmith.dtypes import int32, int64
 from tensmith.graph import TensorType
 from tensmith.kernels.base import Kernel, Launch, NoKnobs, Operands, Scratch
 from tensmith.loops.builder import Register, index_from, loop, when
-from tensmith.loops.expr import cast, const, select
+from tensmith.loops.expr import Expr, any_lane, cast, const
 from tensmith.loops.vectors import across_lanes, lane_mask, vector_steps
 from tensmith.ops.control import NonZero
 from tensmith.sym import Dim
 
-_CHUNKS = Cut(1 << 13)
+_CHUNK = 1 << 13
+_CHUNKS = Cut(_CHUNK)
+
+
+def _hits(x: Tensor, first: Dim, lanes: int, active: Dim) -> Expr:
+    hits, mask = read(x, [first], 0, lanes, active), lane_mask(active, lanes)
+    return hits if mask is None else hits & mask
 
 
 class NonZeroKernel(Kernel[NonZero, NoKnobs]):
@@ -33,9 +40,7 @@ class NonZeroKernel(Kernel[NonZero, NoKnobs]):
         def count(task: Dim, scratch: Scratch) -> None:
             chunk, found = _CHUNKS.piece(self._span, task), Register(const(0, int32, lanes))
             for start, active in vector_steps(chunk.size, lanes):
-                hits = cast(read(operands.inputs[0], [chunk.start + start], 0, lanes, active), int32)
-                mask = lane_mask(active, lanes)
-                found.set(found.get() + (hits if mask is None else select(mask, hits, 0)))
+                found.set(found.get() + cast(_hits(operands.inputs[0], chunk.start + start, lanes, active), int32))
             counts[task] = cast(across_lanes("add", found.get()), int64)
 
         def accumulate(task: Dim, scratch: Scratch) -> None:
@@ -49,10 +54,22 @@ class NonZeroKernel(Kernel[NonZero, NoKnobs]):
         yield Launch(1, accumulate)
 
     def launches(self, operands: Operands) -> Iterator[Launch]:
+        (x,), lanes = operands.inputs, self.target.lanes(int32)
+
         def write(task: Dim, scratch: Scratch) -> None:
-            chunk, written = _CHUNKS.piece(self._span, task), Register(operands.temporaries[0].base[task])
-            with loop(chunk.size, chunk.start) as position, when(read(operands.inputs[0], [position])):
-                operands.outputs[0].base[index_from(written.get())] = position
-                written.set(written.get() + 1)
+            """Every position is written, and only a hit moves on, since a branch would be as good as random.
+
+            So the last write may lie past the chunk's part of the output, and goes to scratch like the rest.
+            """
+            chunk, found, count = _CHUNKS.piece(self._span, task), scratch.take(int64, _CHUNK + 1), Register(0)
+            for start, active in vector_steps(chunk.size, lanes):
+                first = chunk.start + start
+                with when(any_lane(_hits(x, first, lanes, active))), loop(active, first) as position:
+                    found[index_from(count.get())] = position
+                    count.set(count.get() + cast(read(x, [position]), int64))
+            part = operands.outputs[0].base + index_from(operands.temporaries[0].base[task])
+            for start, active in vector_steps(index_from(count.get(), 0, _CHUNK), lanes):
+                mask = lane_mask(active, lanes)
+                (part + start).store((found + start).load(lanes, mask), mask)
 
         yield Launch(_CHUNKS.count(self._span), write)

@@ -19,6 +19,17 @@ def test_grid_sample(mode, border, corners):
     OneNode("GridSample", x, grid, mode=mode, padding_mode=border, align_corners=corners).matches_runtime()
 
 
+@pytest.mark.parametrize(("mode", "border"), [("linear", "zeros"), ("nearest", "reflection"), ("cubic", "zeros")])
+def test_grid_sample_of_many_channels(mode, border):
+    x, grid = Open(normal(2, 19, 5, 7), "n.hw"), Open(2 * normal(2, 4, 19, 2), "npq.")
+    OneNode("GridSample", x, grid, mode=mode, padding_mode=border).matches_runtime()
+
+
+def test_a_tap_outside_the_image_brings_in_no_nan():
+    (y,) = OneNode("GridSample", np.full((1, 8, 2, 2), np.nan, np.float32), np.float32([[[[3, 0], [0, -3]]]])).run()
+    assert not y.any()
+
+
 def test_grid_sample_in_a_volume():
     OneNode("GridSample", normal(1, 2, 3, 4, 5), normal(1, 2, 3, 4, 3), padding_mode="border").matches_runtime()
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Literal
 
-from tensmith.compute.tensor import guard
 from tensmith.dtypes import DType, float32, float64, int64
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
@@ -18,7 +17,7 @@ USUAL_CUBIC = -0.75
 
 @dataclass(frozen=True)
 class Tap:
-    """One element along one axis. It counts as zero, and is not read, unless it is `inside`."""
+    """One element along one axis. It counts as zero unless it is `inside`, but its index is valid either way."""
 
     index: Dim
     weight: Expr | None = None
@@ -34,9 +33,9 @@ def blend(
 
     def term(tap: Tap) -> Expr:
         value = blend(read, axes[1:], combine, (*chosen, tap.index))
-        return value if tap.weight is None else value * tap.weight
+        return e.select(tap.inside, value if tap.weight is None else value * tap.weight, 0)
 
-    return reduce(partial(e.apply, combine), (guard(tap.inside, partial(term, tap), 0) for tap in axes[0]))
+    return reduce(partial(e.apply, combine), map(term, axes[0]))
 
 
 def filter_weight(distance: Expr, filter: Filter, cubic: float = USUAL_CUBIC) -> Expr:

@@ -25,9 +25,16 @@ RNG = np.random.default_rng(0)
 
 @dataclass(frozen=True)
 class Fed:
-    """An input that `make` gives. A plain tuple is a shape of normal floats, and an array is a constant."""
+    """An input with values from `low` up to `high`. A plain tuple is a shape of normal floats, an array a constant."""
 
-    make: partial
+    dtype: str
+    shape: tuple[int, ...]
+    low: float = 1
+    high: float = 100
+
+    def make(self):
+        draw = RNG.uniform if self.dtype.startswith("float") else RNG.integers
+        return draw(self.low, self.high, self.shape).astype(self.dtype)
 
 
 def weights(*shape):
@@ -35,7 +42,11 @@ def weights(*shape):
 
 
 def indices(limit, *shape):
-    return Fed(partial(RNG.integers, 0, limit, shape))
+    return Fed("int64", shape, 0, limit)
+
+
+def flags(*shape):
+    return Fed("bool", shape, 0, 2)
 
 
 def ints(*values):
@@ -59,13 +70,15 @@ class Case:
         outputs = [onnx.ValueInfoProto(name=f"y{i}") for i in range(self.outputs)]
         node = helper.make_node(self.op, names, [y.name for y in outputs], **self.attributes)
         graph = helper.make_graph([node], self.op, inputs, outputs, constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+        opset = 21 if onnx.defs.has(self.op, 21) else 23
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11)
         return model.SerializeToString(), feeds
 
     def __str__(self):
         def shape(x):
-            sizes = x.make.args[-1] if isinstance(x, Fed) else getattr(x, "shape", x)
-            return "x".join(map(str, sizes)) if not isinstance(x, np.ndarray) or x.size > 4 else str(x.tolist())
+            if isinstance(x, np.ndarray) and x.size <= 8:
+                return str(x.tolist())
+            return "x".join(map(str, getattr(x, "shape", x))) + (f":{x.dtype}" if isinstance(x, Fed) else "")
 
         parts = [*(shape(x) for x in self.operands if x is not None), *(f"{k}={v}" for k, v in self.attributes.items())]
         return f"{self.op} {' '.join(parts)}"
@@ -103,67 +116,158 @@ def windows():
         yield Case(op, (1, 64, 111, 113), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
         yield Case(op, (1, 256, 20, 20), kernel_shape=[5, 5], pads=[2] * 4)
     yield Case("GlobalAveragePool", (1, 2048, 7, 7))
-    yield Case("GridSample", (1, 32, 128, 128), (1, 128, 128, 2))
+
+
+def sampling():
     for mode in ("nearest", "linear", "cubic"):
+        yield Case("GridSample", (1, 32, 128, 128), (1, 128, 128, 2), mode=mode)
         yield Case("Resize", (1, 21, 65, 65), None, None, ints(1, 21, 257, 257), mode=mode)
-    yield Case("Resize", (1, 64, 128, 128), None, np.float32([1, 1, 2, 2]))
+        yield Case("Resize", (1, 3, 720, 1280), None, None, ints(1, 3, 224, 224), mode=mode)
+        yield Case("Resize", (1, 64, 64, 64), None, np.float32([1, 1, 2, 2]), mode=mode)
+    yield Case("GridSample", (8, 32, 40, 40), Fed("float32", (8, 300, 4, 2), -1, 1))
+    yield Case("GridSample", (1, 3, 384, 512), Fed("float32", (1, 384, 512, 2), -1, 1), padding_mode="border")
+    yield Case("Resize", (1, 256, 20, 20), None, np.float32([1, 1, 2, 2]))
+    yield Case("Resize", (1, 3, 720, 1280), None, None, ints(1, 3, 224, 224), mode="linear", antialias=1)
+    yield Case("Resize", (1, 480, 640, 3), None, None, ints(1, 320, 320, 3), mode="linear")
+    yield Case("Resize", (1, 128, 400), None, np.float32([1, 1, 8]), mode="linear")
+    boxes = np.sort(RNG.uniform(0, 50, (100, 2, 2)), 1).reshape(100, 4).astype(np.float32)
+    yield Case("RoiAlign", (1, 256, 50, 50), boxes, indices(1, 100), output_height=7, output_width=7, sampling_ratio=2)
+    yield Case("NonMaxSuppression", Fed("float32", (1, 5000, 4)), (1, 20, 5000), ints(100), *np.float32([[0.5], [1]]))
 
 
 def reductions():
-    for shape, axis in [
-        ((4096, 1024), 0),
-        ((4096, 1024), 1),
-        ((500000, 3), 1),
-        ((500000, 3), 0),
-        ((1, 21, 255, 255), 1),
-    ]:
-        yield Case("ReduceMean", shape, ints(axis))
-        yield Case("ReduceMax", shape, ints(axis))
-        yield Case("ArgMax", shape, axis=axis)
-        yield Case("Softmax", shape, axis=axis)
+    tall, image = (500000, 3), (1, 21, 255, 255)
+    for shape, axis in [((4096, 1024), 0), ((4096, 1024), 1), (tall, 1), (tall, 0), (image, 1), ((3000, 49), 1)]:
+        yield from (Case(op, shape, ints(axis)) for op in ("ReduceMean", "ReduceMax"))
+        yield from (Case(op, shape, axis=axis) for op in ("ArgMax", "Softmax", "LogSoftmax"))
         yield Case("CumSum", shape, np.array(axis))
-    yield Case("ReduceSum", (3000001,))
-    yield Case("LogSoftmax", (1, 50257))
-    yield Case("LayerNormalization", (1000, 771), weights(771), weights(771))
-    yield Case("LayerNormalization", (100000, 12), weights(12), weights(12))
-    yield Case("InstanceNormalization", (1, 32, 255, 255), weights(32), weights(32))
-    yield Case("TopK", (1, 50257), ints(50), outputs=2)
-    yield Case("TopK", (1000, 100), ints(5), outputs=2)
-    yield Case("TopK", (4, 20000), ints(20000), outputs=2)
-    yield Case("Unique", indices(1000, 100000))
-    yield Case("NonZero", indices(2, 500, 500))
+    for op in ("ReduceSum", "ReduceMin", "ReduceProd", "ReduceL2", "ReduceLogSumExp"):
+        yield from (Case(op, Fed("float32", (32, 197, 96), 0.99, 1.01), ints(*axes)) for axes in [[1], [2], [0, 2]])
+    for row in [(1, 1000), (1, 50257), (4, 151936)]:
+        yield from (Case(op, row, axis=1) for op in ("ArgMax", "Softmax", "LogSoftmax"))
+    yield from (Case(op, (3000001,)) for op in ("ReduceSum", "ReduceMax"))
+    yield from (Case("ReduceMax", Fed(dtype, (1000, 1000)), ints(1)) for dtype in ("int64", "uint8"))
+    yield Case("Softmax", (12, 197, 197))
+    yield Case("Softmax", (1, 4, 16, 8400), axis=2)
+    yield Case("CumSum", indices(2, 8, 4096), np.array(1))
 
 
-def moves():
+def norms():
+    for shape in [(1, 768), (1000, 771), (100000, 12)]:
+        yield Case("LayerNormalization", shape, weights(shape[1]), weights(shape[1]))
+        yield Case("RMSNormalization", shape, weights(shape[1]))
+        yield Case("LpNormalization", shape)
+    for shape in [(1, 32, 255, 255), (3, 512, 7, 7), (1, 32, 16000)]:
+        scale = abs(weights(shape[1]))
+        yield Case("InstanceNormalization", shape, scale, scale)
+        yield Case("GroupNormalization", shape, scale, scale, num_groups=8)
+        yield Case("BatchNormalization", shape, scale, scale, scale, scale)
+    yield Case("LpNormalization", (1, 256, 60, 80), axis=1)
+    yield Case("LRN", (1, 96, 55, 55), size=5)
+
+
+def arithmetic():
     for shape in [(10,), (33, 1001), (16, 3, 300, 300)]:
         yield from (Case(op, shape) for op in ("Relu", "Sigmoid", "Gelu", "Sin"))
         yield Case("Add", shape, shape)
         yield Case("Mul", shape, (*shape[:-1], 1))
-    yield Case("Add", (300000, 3), (3,))
-    yield Case("Cast", (1000, 1000), to=onnx.TensorProto.FLOAT16)
-    for shape, order in [((2047, 2049), (1, 0)), ((1, 3, 720, 1280), (0, 2, 3, 1)), ((1, 720, 1280, 3), (0, 3, 1, 2))]:
+    size = (500, 1001)
+    for op in ("Erf", "Tanh", "Exp", "Log", "Sqrt", "Cos", "Tan", "Atan", "Softplus", "Mish", "Elu", "Round", "Sign"):
+        yield Case(op, Fed("float32", size, 0.1, 1.5))
+    yield from (Case("Pow", Fed("float32", size), np.array(power, np.float32)) for power in (2, 0.3))
+    for left, right in [((300000, 3), (3,)), ((300000, 3), (300000, 1)), ((700, 1, 2), (1, 700, 2))]:
+        yield Case("Add", left, right)
+    yield Case("PRelu", (1, 64, 56, 56), weights(64, 1, 1))
+    for dtype in ("int64", "int32", "uint8", "float16", "float64"):
+        yield from (Case(op, Fed(dtype, size), Fed(dtype, size)) for op in ("Add", "Div", "Less"))
+        yield Case("Cast", Fed(dtype, size), to=onnx.TensorProto.FLOAT)
+        yield Case("Cast", Fed("float32", size), to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    yield from (Case(op, Fed("float64", size, 0, 2)) for op in ("Exp", "Tanh", "Sin"))
+    yield Case("Mod", Fed("int64", size), Fed("int64", size))
+    yield Case("Mod", size, Fed("float32", size), fmod=1)
+    yield Case("And", flags(*size), flags(*size))
+    yield Case("Not", flags(*size))
+    yield Case("Where", flags(*size), size, size)
+    yield Case("Where", flags(1, 128, 128), (12, 128, 128), np.array(-1e9, np.float32))
+    scale, zero = np.array(0.02, np.float32), np.array(128, np.uint8)
+    yield Case("QuantizeLinear", size, scale, zero)
+    yield Case("DequantizeLinear", Fed("uint8", size), scale, zero)
+    yield Case("DequantizeLinear", Fed("int8", size), weights(size[0]), axis=0)
+    yield Case("DynamicQuantizeLinear", size, outputs=3)
+
+
+def moves():
+    for shape, order in [
+        ((2047, 2049), (1, 0)),
+        ((1, 3, 720, 1280), (0, 2, 3, 1)),
+        ((1, 720, 1280, 3), (0, 3, 1, 2)),
+        ((8, 128, 12, 64), (0, 2, 1, 3)),
+        ((1, 96, 56, 56), (0, 2, 3, 1)),
+        ((1, 2, 58, 28, 28), (0, 2, 1, 3, 4)),
+        ((300, 400, 2), (1, 0, 2)),
+        ((20000, 7, 7), (0, 2, 1)),
+    ]:
         yield Case("Transpose", shape, perm=order)
-    yield Case("Transpose", (8, 128, 12, 64), perm=(0, 2, 1, 3))
-    yield Case("DepthToSpace", (1, 48, 135, 240), blocksize=4, mode="CRD")
+    yield Case("Transpose", Fed("uint8", (720, 1280, 3)), perm=(2, 0, 1))
+    yield from (Case("Transpose", Fed(dtype, (700, 900))) for dtype in ("uint8", "int64", "float16"))
+    for block, mode in [(2, "DCR"), (2, "CRD"), (4, "CRD")]:
+        yield Case("DepthToSpace", (1, 48, 135, 240), blocksize=block, mode=mode)
+    yield Case("SpaceToDepth", (1, 12, 320, 320), blocksize=2)
     yield Case("Concat", (100000, 3), (100000, 2), axis=1)
+    yield Case("Concat", (100000, 1), (100000, 1), axis=1)
     yield Case("Concat", (1, 64, 128, 128), (1, 33, 128, 128), axis=1)
+    yield Case("Concat", (12, 500, 64), (12, 1, 64), axis=1)
+    yield Case("Concat", *[(1000, 13)] * 26, axis=1)
     yield Case("Split", (1000, 2304), outputs=3, axis=1, num_outputs=3)
+    yield Case("Split", (100000, 4), outputs=4, axis=1, num_outputs=4)
     yield Case("Slice", (1, 3, 640, 640), ints(0, 1), ints(640, 640), ints(2, 3), ints(2, 2))
-    yield Case("Pad", (1, 32, 200, 200), ints(0, 0, 3, 3, 0, 0, 3, 3), mode="reflect")
+    yield Case("Slice", (25200, 85), ints(0), ints(4), ints(1))
+    yield Case("Slice", (480, 640, 3), ints(-1), ints(-4), ints(2), ints(-1))
+    for mode in ("constant", "reflect", "edge", "wrap"):
+        yield Case("Pad", (1, 32, 200, 200), ints(0, 0, 3, 3, 0, 0, 3, 3), mode=mode)
+        yield Case("Pad", (1, 512, 14, 14), ints(0, 0, 1, 1, 0, 0, 1, 1), mode=mode)
+    yield Case("Pad", (480, 640, 3), ints(80, 5, 0, 80, 5, 0))
     yield Case("Tile", (100, 7), ints(30, 50))
+    yield Case("Tile", Fed("uint8", (300, 500)), ints(3, 2))
+    yield Case("Expand", (4, 1, 500, 64), ints(4, 7, 500, 64))
+    yield Case("Expand", (100000, 1), ints(100000, 3))
+    yield Case("Identity", Fed("uint8", (1080, 1920, 3)))
+    yield Case("Trilu", (4, 512, 512))
+    yield Case("OneHot", indices(1000, 500), ints(1000), np.float32([0, 1]))
+
+
+def lookups():
     yield Case("Gather", weights(30000, 384), indices(30000, 8, 128))
     yield Case("Gather", (1000, 1000), indices(1000, 500), axis=1)
+    yield from (Case("Gather", (50000, width), indices(50000, 100000)) for width in (1, 3, 12))
+    yield Case("Gather", Fed("uint8", (256,)), indices(256, 500, 500))
     yield Case("GatherElements", (12, 128, 512), indices(512, 12, 128, 128), axis=2)
+    yield Case("GatherElements", (8, 1000, 64), indices(1000, 8, 300, 64), axis=1)
     yield Case("GatherND", (300, 300, 4), indices(300, 20000, 2))
     yield Case("ScatterElements", (1000, 64), indices(1000, 20000, 64), (20000, 64), reduction="add")
+    yield Case("ScatterElements", (64, 5000), indices(5000, 64, 1), (64, 1), axis=1)
     yield Case("ScatterND", (10000, 64), indices(10000, 3000, 1), (3000, 64), reduction="add")
+    yield Case("Compress", (20000, 85), flags(20000), axis=0)
+    for shape, count in [((1, 50257), 50), ((1000, 100), 5), ((4, 20000), 20000), ((1, 24000), 300), ((4096, 8), 2)]:
+        yield Case("TopK", shape, ints(count), outputs=2)
+    yield Case("TopK", (512, 1000), ints(1), outputs=2)
+    yield Case("TopK", (200, 2000), ints(10), outputs=2, axis=0)
+    yield Case("Unique", indices(1000, 100000))
+    yield from (Case("NonZero", x) for x in (indices(2, 500, 500), flags(200000)))
 
 
 def sequences():
     yield Case("LSTM", (200, 1, 80), weights(1, 512, 80) / 9, weights(1, 512, 128) / 11, hidden_size=128)
+    both = {"hidden_size": 256, "direction": "bidirectional"}
+    yield Case("LSTM", (30, 8, 256), weights(2, 1024, 256) / 16, weights(2, 1024, 256) / 16, **both)
     yield Case("GRU", (50, 16, 33), weights(1, 192, 33) / 6, weights(1, 192, 64) / 8, hidden_size=64)
-    yield Case("DFT", (64, 1000, 1), None, np.array(1))
-    yield Case("STFT", (1, 48000, 1), np.array(160), weights(400), np.array(400))
+    yield Case("RNN", (500, 1, 16), weights(1, 32, 16) / 4, weights(1, 32, 32) / 9, hidden_size=32)
+    yield from (Case("DFT", shape, None, np.array(1)) for shape in [(64, 1000, 1), (1, 65536, 2)])
+    yield from (Case("STFT", (1, 48000, 1), np.array(160), weights(n), np.array(n)) for n in (400, 1024))
+    yield Case("RotaryEmbedding", (1, 12, 512, 64), weights(1, 512, 32), weights(1, 512, 32))
+
+
+FAMILIES = (products, windows, sampling, reductions, norms, arithmetic, moves, lookups, sequences)
 
 
 def speed_up(case: Case) -> tuple[float, str]:
@@ -178,8 +282,7 @@ def speed_up(case: Case) -> tuple[float, str]:
 
 
 def cases(operators: list[str]) -> list[Case]:
-    every = [*products(), *windows(), *reductions(), *moves(), *sequences()]
-    return [case for case in every if not operators or case.op in operators]
+    return [case for family in FAMILIES for case in family() if not operators or case.op in operators]
 
 
 if __name__ == "__main__":

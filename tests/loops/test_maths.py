@@ -6,6 +6,7 @@ import pytest
 from native import RUNNABLE, each_target, elementwise
 
 from tensmith.dtypes import float32
+from tensmith.loops import doubles
 from tensmith.loops import expr as E
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -87,6 +88,16 @@ def test_pow_with_a_constant_exponent_agrees_with_the_general_case():
     functions = {y: lambda x, y=y: E.apply("pow", x, y) for y in (-1, -0.5, 0, 0.5, 1, 2, 2.5, 3)}
     for y, result in elementwise(functions, x, lanes=8).items():
         assert_within(2, result, np.power(x.astype(float), np.full(len(x), float(y))), y)
+
+
+@pytest.mark.parametrize("name", sorted(doubles.SHORT))
+def test_float64_series_are_within_four_units(name):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(-size, size, 20_000) for size in (1e-9, 1, 3, 700)])
+    result = elementwise({name: partial(E.apply, name)}, x, lanes=8)[name]
+    exact = ORACLES[name](x.astype(np.longdouble))
+    np.testing.assert_array_equal(np.isnan(result), np.isnan(exact))
+    assert np.nanmax(abs(result - exact) / np.spacing(abs(result))) <= 4
 
 
 @pytest.mark.parametrize("lanes", [1, 4])

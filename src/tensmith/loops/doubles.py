@@ -1,4 +1,4 @@
-"""Elementary functions of float64 for a GPU, which has no C library. They are series, and need fused multiply-adds.
+"""Elementary functions of float64 as series, which need fused multiply-adds. A GPU has no C library to call.
 
 Relative errors are below 1e-13. That holds for sin and cos of numbers below 2**50, for a remainder whose quotient is
 below 2**53, and for powers with exponents below 1000.
@@ -124,6 +124,7 @@ def _remainder(x: Expr, y: Expr) -> Expr:
     return with_sign(select(size < divisor, size, select(rest < 0, rest + divisor, rest)), x)
 
 
+SHORT = frozenset(["exp", "expm1", "log", "log1p", "tanh"])  # within 4 units in the last place, so processors use them
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "exp2": _exp2,

@@ -23,6 +23,7 @@ from tensmith.kernels.packed import PackedMatmulKernel
 from tensmith.kernels.planar import PlanarKernel
 from tensmith.kernels.radix import RadixKernel
 from tensmith.kernels.registry import REGISTERED
+from tensmith.kernels.sampling import SamplingKernel
 from tensmith.kernels.scatter import ScatterKernel
 from tensmith.kernels.sort import SmallestKernel
 from tensmith.kernels.suppress import SuppressKernel
@@ -44,6 +45,7 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
     AppendKernel,
     DeterminantKernel,
     EntropyKernel,
+    SamplingKernel,
     ScatterKernel,
     SmallestKernel,
     RadixKernel,

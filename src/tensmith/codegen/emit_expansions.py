@@ -23,6 +23,8 @@ def expand(x: Apply, target: Target) -> Expr | None:
     if not source.is_float:
         if x.op == "fma":
             return x.args[0] * x.args[1] + x.args[2]
+        if x.op in ("div", "rem") and x.lanes > 1 and source.size < 8 and not E.numbers(x.args[1]) and not target.gpu:
+            return _divide_as_floats(x)
         return x.args[0] if x.op in E.ROUNDING or (x.op == "abs" and source.kind != "int") else None
     if source.size == 2:
         return cast(E.apply(x.op, *(cast(arg, float32) for arg in x.args)), x.dtype)
@@ -30,9 +32,19 @@ def expand(x: Apply, target: Target) -> Expr | None:
         return _round(x.op, x.args[0])
     if x.op in E.FUNCTIONS and x.op != "sqrt" and source == float32:
         return maths.expand(x.op, x.args, target)
-    if x.op in doubles.FUNCTIONS and target.gpu:  # a processor calls the C library
+    if x.op in doubles.FUNCTIONS and (target.gpu or (target.has_fma and x.op in doubles.SHORT)):  # else the C library
         return cast(doubles.FUNCTIONS[x.op](*(cast(arg, float64) for arg in x.args)), x.dtype)
     return None
+
+
+def _divide_as_floats(x: Apply) -> Expr:
+    """No processor divides vectors of integers. With twice their bits, a float's quotient truncates to the same."""
+    (a, b), real = x.args, float32 if x.dtype.size < int32.size else float64
+    b = select(E.equal(b, 0), 1, b)
+    quotient = cast(cast(a, real) / cast(b, real), x.dtype)
+    if x.dtype.kind == "int":
+        quotient = select(E.equal(b, -1), -a, quotient)  # the lowest number wraps
+    return quotient if x.op == "div" else a - quotient * b
 
 
 def _cast(x: Expr, dtype: DType, target: Target) -> Expr | None:

@@ -117,7 +117,7 @@ class Values:
         a, b = x.args if E.numbers(x.args[0]) else reversed(x.args)
         result = E.select(a > b if x.op == "max" else a < b, a, b)
         if not always(a, lambda number: not math.isnan(number)):
-            result = E.select(E.is_nan(a), a, result)
+            result = E.select(E.is_nan(a), math.nan, result)  # given `a`, LLVM would make one slower select of the two
         return self.of(result)
 
     def _divide(self, x: Apply) -> str:

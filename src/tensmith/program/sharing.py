@@ -28,6 +28,9 @@ def reshaped_outputs(graph: Graph, steps: Sequence[Step], checked: frozenset[Sym
     It has to be known by then that it fits. Requirements on the `checked` sizes are met before anything runs.
     """
     layouts, found = _layouts(graph, steps), dict[Value, Value]()
+    for node in (graph.nodes[step.groups[-1].anchor] for step in steps if step.groups[-1].choice):
+        if node.op.kind == Kind.OPAQUE and not node.op.in_place and not node.op.binds:
+            layouts[node.outputs[0]] = Layout.row_major(node.outputs[0].rank)
     for value in graph.outputs:
         if isinstance(value.op, Reshape) and (source := value.inputs[0]) in layouts and source not in graph.outputs:
             fits = source.type.size == value.type.size or sym.free(*source.shape, *value.shape) <= checked

@@ -20,6 +20,7 @@ from tensmith.kernels.matmul import MatmulKernel
 from tensmith.kernels.narrow import NARROW_KERNELS
 from tensmith.kernels.nonzero import NonZeroKernel
 from tensmith.kernels.packed import PackedMatmulKernel
+from tensmith.kernels.paired import PairedConv, PairedMatmul
 from tensmith.kernels.planar import PlanarKernel
 from tensmith.kernels.radix import RadixKernel
 from tensmith.kernels.registry import REGISTERED
@@ -35,6 +36,8 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
     BlasKernel,
     PackedMatmulKernel,
     ConvKernel,
+    PairedMatmul,
+    PairedConv,
     WinogradKernel,
     *NARROW_KERNELS,
     AttentionKernel,

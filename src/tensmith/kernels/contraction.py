@@ -119,21 +119,26 @@ class Tile:
         return e.fma(left, right, total) if dot.total.is_float else left * right + total
 
 
-def fits_registers(target: Target, rows: int, vectors: int) -> bool:
-    """The sums, one row of the right operand, a broadcast of the left, and without FMA a product."""
-    return rows > 0 and vectors > 0 and rows * vectors + vectors + 1 + (not target.has_fma) <= target.registers
+def fits_registers(target: Target, rows: int, vectors: int, paired: bool = False) -> bool:
+    """The sums, one row of the right operand, a broadcast of the left, and without FMA a product.
+
+    A pair takes two rows, two broadcasts, and the two sums of those that it multiplies.
+    """
+    operands = 2 * vectors + 4 if paired else vectors + 1 + (not target.has_fma)
+    return rows > 0 and vectors > 0 and rows * vectors + operands <= target.registers
 
 
-def tile_shapes(target: Target, tallest: int = _TALLEST) -> list[tuple[int, int]]:
+def tile_shapes(target: Target, tallest: int = _TALLEST, paired: bool = False) -> list[tuple[int, int]]:
     shapes = ((rows, vectors) for vectors in range(1, 9) for rows in range(1, tallest + 1))
-    return [shape for shape in shapes if fits_registers(target, *shape)]
+    return [shape for shape in shapes if fits_registers(target, *shape, paired)]
 
 
-def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int]) -> float:
+def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int], paired: bool = False) -> float:
     """For one step of the sum over all of `rows` by `vectors`, in tiles of `shape`."""
 
     def tile(m: int, n: int) -> float:
-        bound = max(m * n / 2, (m + n) / 1.8, _FMA_LATENCY, n * target.vector_bytes / _L2_BYTES)
+        multiplying = max(m * n / 2, _FMA_LATENCY) * (2 / 3 if paired else 1)
+        bound = max(multiplying, (m + n) / 1.8, n * target.vector_bytes / _L2_BYTES)
         return bound + 0.03 * (m + n) if n else 0
 
     tiles, (panels, last) = -(-rows // shape[0]), divmod(vectors, shape[1])
@@ -143,11 +148,13 @@ def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int])
 
 
 @lru_cache(1 << 12)
-def best_tile(target: Target, rows: int, vectors: int, tallest: int = _TALLEST) -> tuple[int, int]:
-    shapes = [(m, n) for m, n in tile_shapes(target, tallest) if m <= rows and n <= vectors]
+def best_tile(
+    target: Target, rows: int, vectors: int, tallest: int = _TALLEST, paired: bool = False
+) -> tuple[int, int]:
+    shapes = [(m, n) for m, n in tile_shapes(target, tallest, paired) if m <= rows and n <= vectors]
 
     def cost(shape: tuple[int, int]) -> tuple[float, int]:
         """A narrow last panel also makes tasks uneven."""
-        return step_cycles(target, rows, vectors, shape) * (1.03 if vectors % shape[1] else 1), -shape[0]
+        return step_cycles(target, rows, vectors, shape, paired) * (1.03 if vectors % shape[1] else 1), -shape[0]
 
     return min(shapes, key=cost)

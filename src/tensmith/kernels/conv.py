@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, takewhile
+from typing import ClassVar
 
 import numpy as np
 
@@ -49,6 +51,7 @@ class ConvConfig:
 
 class ConvKernel(WindowedKernel[Conv, ConvConfig]):
     name, runs = "conv", Conv
+    paired: ClassVar[bool] = False
 
     def __init__(self, problem: Problem[Conv], config: ConvConfig) -> None:
         super().__init__(problem, config)
@@ -88,21 +91,20 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         channels = split.columns if problem.op.groups == 1 else max(columns, 4 * lanes)
         return ConvConfig(rows, vectors, block, unroll, True, wrap, task_pixels, task_width, channels, split.by_rows)
 
-    @staticmethod
-    def _tile(problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:
-        target, width = problem.target, problem.output.shape[-1]
+    @classmethod
+    def _tile(cls, problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:
+        best = partial(best_tile, problem.target, paired=cls.paired)
+        cycles = partial(step_cycles, problem.target, paired=cls.paired)
+        width = problem.output.shape[-1]
         if not all(isinstance(size, int) and size for size in problem.output.shape[2:]):
-            return best_tile(target, 60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
+            return best(60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
         assert isinstance(width, int)
         if _is_pointwise(problem.op):
-            straight = wrapped = best_tile(target, pixels, vectors)
+            straight = wrapped = best(pixels, vectors)
         else:
-            straight, wrapped = (
-                best_tile(target, width, vectors),
-                best_tile(target, pixels, vectors, _TALLEST_SCATTERED),
-            )
-        by_line = step_cycles(target, width, vectors, straight) * pixels / width
-        return (straight, False) if by_line <= 1.02 * step_cycles(target, pixels, vectors, wrapped) else (wrapped, True)
+            straight, wrapped = best(width, vectors), best(pixels, vectors, _TALLEST_SCATTERED)
+        by_line = cycles(width, vectors, straight) * pixels / width
+        return (straight, False) if by_line <= 1.02 * cycles(pixels, vectors, wrapped) else (wrapped, True)
 
     @classmethod
     def space(cls, problem: Problem[Conv]) -> Space:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from tensmith import sym
 from tensmith.compute.regions import Cut, Region, Span, Tiling, each_index
@@ -46,6 +47,7 @@ class MatmulConfig:
 
 class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
     name, runs = "matmul", Matmul
+    paired: ClassVar[bool] = False
 
     def __init__(self, problem: Problem[Matmul], config: MatmulConfig) -> None:
         super().__init__(problem, config)
@@ -76,10 +78,10 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         problem = sparing_registers(problem, dot_for(problem))
         target, (rows, columns, depth, lanes) = problem.target, cls._sizes(problem)
         if isinstance(problem.output.shape[-2], int):
-            height, vectors = best_tile(target, rows, -(-columns // lanes))
+            height, vectors = best_tile(target, rows, -(-columns // lanes), paired=cls.paired)
         else:
             rows = max(rows, 16 * TALLEST_OPEN)
-            height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN)
+            height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN, cls.paired)
         precision = precision_of(problem, cls.precision)
         split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes), precision.size)
         if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:

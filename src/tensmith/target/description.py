@@ -68,6 +68,7 @@ class _Fields:
     libs: tuple[str, ...] = ()  # external libraries that kernels may call
     gpu: Gpu | None = None
     permute: str | None = None  # the intrinsic that picks int32 lanes from two full vectors: (low, indices, high)
+    has_adders: bool = False  # two vector adders that work beside its two multipliers, and operands enough for all
 
 
 def _checked(field: str, value: Any) -> Any:

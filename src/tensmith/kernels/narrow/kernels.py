@@ -3,15 +3,15 @@
 from typing import Any
 
 from tensmith import sym
-from tensmith.compute.regions import Region, Span, each_index
-from tensmith.compute.view import Layout, View
+from tensmith.compute.regions import Span, each_index
+from tensmith.compute.view import View
 from tensmith.dtypes import float32
-from tensmith.kernels.base import C, Kernel, O, Operands, Problem, Scratch, require, spaced_rows
+from tensmith.kernels.base import C, Kernel, O, Problem, Scratch, require
 from tensmith.kernels.blocking import FP32, PRECISIONS, direct_cycles, sparing_registers
 from tensmith.kernels.conv import ConvConfig, ConvKernel
+from tensmith.kernels.converting import ConvertsRows
 from tensmith.kernels.matmul import MatmulConfig, MatmulKernel
 from tensmith.kernels.narrow.products import Bfloat16Product, Int16Product, NarrowProduct
-from tensmith.kernels.output import Output
 from tensmith.kernels.product import Product
 from tensmith.kernels.staging import RegionKernel
 from tensmith.kernels.winograd import config as winograd
@@ -63,27 +63,7 @@ class _Narrow(RegionKernel[O, C]):
         return super().default(sparing_registers(problem, dot))
 
 
-class _NarrowRows(_Narrow[O, C]):
-    """Converts the rows that a region needs into scratch, once for all of a thread's tasks that share them."""
-
-    depth_axis: int
-
-    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
-        needed, axis = self.needs(region), self.depth_axis % len(source.shape)
-        most = tuple(self.narrowed.row_size if i == axis else span.most for i, span in enumerate(needed))
-        dtype = self.product.dot.left
-        layout = spaced_rows(Layout((*(i for i in range(len(most)) if i != axis), axis)), most, dtype)
-        buffer = layout.view(scratch.take(dtype, layout.size(most)), most)
-        rows = buffer.placed_at(tuple(span.start for span in needed), source.shape)
-        held = scratch.unless_held(*(dim for span in needed for dim in (span.start, span.size)))
-        with held, each_index([Span.whole(1) if i == axis else span for i, span in enumerate(needed)]) as index:
-            self.narrowed.narrow(source.at(*index), rows.at(*index))
-        super().compute(region, rows, operands, output, scratch)
-
-
-class _NarrowMatmul(_NarrowRows[Matmul, MatmulConfig], MatmulKernel):
-    depth_axis = -1
-
+class _NarrowMatmul(_Narrow[Matmul, MatmulConfig], ConvertsRows[Matmul, MatmulConfig], MatmulKernel):
     @classmethod
     def preference(cls, problem: Problem[Matmul]) -> int:
         """The estimates compare register tiles, and the generic kernel outruns those where it is the default."""
@@ -94,9 +74,7 @@ class _NarrowMatmul(_NarrowRows[Matmul, MatmulConfig], MatmulKernel):
         return _matmul_cycles(problem, cls.precision)
 
 
-class _NarrowConv(_NarrowRows[Conv, ConvConfig], ConvKernel):
-    depth_axis = 1
-
+class _NarrowConv(_Narrow[Conv, ConvConfig], ConvertsRows[Conv, ConvConfig], ConvKernel):
     @classmethod
     def accepts(cls, problem: Problem[Conv]) -> bool:
         return problem.op.groups == 1 and super().accepts(problem)

@@ -9,6 +9,7 @@ from tensmith import sym
 from tensmith.dtypes import Array, bfloat16, float32, int16, int32
 from tensmith.kernels.base import require
 from tensmith.kernels.contraction import FLOAT_DOT, Tile
+from tensmith.kernels.converting import ConvertingProduct
 from tensmith.kernels.product import Product, Right
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop, when
@@ -24,7 +25,7 @@ _FEWEST_SQUARES, _MOST_SQUARES, _RESCALE = 2.0**-80, 2.0**100, 2.0**70
 _ROUNDER = 1.5 * 2.0**23  # added to a small float, it leaves the nearest integer in the low bits
 
 
-class NarrowProduct(Product):
+class NarrowProduct(ConvertingProduct):
     """The tiles and blocks of `plain` on another dot. Packed weights are counted in float32 words, as theirs are."""
 
     def __init__(self, target: Target, dot: Dot, plain: Product) -> None:
@@ -40,6 +41,9 @@ class NarrowProduct(Product):
 
     def narrow(self, row: Pointer, into: Pointer) -> None:
         raise NotImplementedError
+
+    def convert(self, row: Pointer, into: Pointer, weights: Pointer) -> None:
+        self.narrow(row, into)
 
     def _words(self, weights: Array) -> Array:
         """[..., steps, width, 2] of float32 -> [..., steps, width, 2] of 16 bits"""

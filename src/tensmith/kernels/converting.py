@@ -1,0 +1,57 @@
+"""Products that need each row of their left operand in a form of their own, and the kernels that run on them."""
+
+from tensmith import sym
+from tensmith.compute.regions import Region, Span, each_index
+from tensmith.compute.view import Layout, View
+from tensmith.kernels.base import C, O, Operands, Scratch, spaced_rows
+from tensmith.kernels.output import Output
+from tensmith.kernels.product import Product
+from tensmith.kernels.staging import RegionKernel
+from tensmith.loops.builder import Pointer
+from tensmith.ops.windows import Conv
+from tensmith.sym import Dim
+
+
+class ConvertingProduct(Product):
+    @property
+    def row_size(self) -> Dim:
+        """Of a converted row."""
+        raise NotImplementedError
+
+    def convert(self, row: Pointer, into: Pointer, weights: Pointer) -> None:
+        raise NotImplementedError
+
+
+class ConvertsRows(RegionKernel[O, C]):
+    """Converts the rows that a region needs into scratch, once for all of a thread's tasks that share them."""
+
+    product: Product
+
+    @property
+    def _depth_axis(self) -> int:
+        return 1 if isinstance(self.op, Conv) else self.problem.inputs[0].rank - 1
+
+    def reads(self, source: View) -> bool:
+        return source.is_dense_along(self._depth_axis) and super().reads(source)
+
+    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
+        product, needed, axis = self.product, self.needs(region), self._depth_axis
+        assert isinstance(product, ConvertingProduct)
+        most = tuple(product.row_size if i == axis else span.most for i, span in enumerate(needed))
+        layout = spaced_rows(Layout((*(i for i in range(len(most)) if i != axis), axis)), most, product.dot.left)
+        buffer = layout.view(scratch.take(product.dot.left, layout.size(most)), most)
+        rows = buffer.placed_at(tuple(span.start for span in needed), source.shape)
+        steps = self._steps()
+        counts = [1 if i == axis else sym.ceil_div(span.size, steps[i]) for i, span in enumerate(needed)]
+        held = scratch.unless_held(*(dim for span in needed for dim in (span.start, span.size)))
+        with held, each_index(list(map(Span.whole, counts))) as numbers:
+            index = [span.start + n * step for span, n, step in zip(needed, numbers, steps, strict=True)]
+            product.convert(source.at(*index), rows.at(*index), operands.packed[1])
+        super().compute(region, rows, operands, output, scratch)
+
+    def _steps(self) -> list[int]:
+        """Between the rows that are read, along each axis."""
+        if not isinstance(self.op, Conv):
+            return [1] * self.problem.inputs[0].rank
+        window = self.op.window
+        return [1, 1, *(stride if size == 1 else 1 for size, stride in zip(window.size, window.strides, strict=True))]

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensmith.dtypes import Array, float32, int32
-from tensmith.kernels.contraction import FLOAT_DOT, Ahead, RightRow, Tile
+from tensmith.kernels.contraction import FLOAT_DOT, Prefetching, RightRow, Tile
 from tensmith.kernels.converting import ConvertingProduct
 from tensmith.kernels.paired.balance import balance
 from tensmith.kernels.product import Product, Right
@@ -127,7 +127,7 @@ class _PairedTile(Tile):
         right: RightRow,
         depth: Dim,
         unroll: int,
-        ahead: Ahead | None = None,
+        ahead: Prefetching | None = None,
         next_rows: Dim | None = None,
     ) -> None:
         pairs = depth // 3
@@ -135,7 +135,7 @@ class _PairedTile(Tile):
         with when(pairable):
             with loop(pairs) as i:
                 if ahead:
-                    ahead.request(3 * i, 3)
+                    ahead(3 * i, 3)
                 self._pair([row + 2 * i for row in left], right(2 * i), right(2 * i + 1))
                 self._step(left, 1, right, 2 * pairs + i, 1)
             self._correct()

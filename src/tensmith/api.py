@@ -14,6 +14,7 @@ from tensmith.dispatch import Records, apply_history_best, bundled_records
 from tensmith.dispatch.records import FP32, MIXED
 from tensmith.errors import InputError, OpenInputError, TargetError
 from tensmith.graph import Graph
+from tensmith.graph.collecting import free_graphs, seldom_collecting
 from tensmith.graph.shapes import Shapes
 from tensmith.model import Model, Sizes
 from tensmith.runtime.executable import Feeds, check_threads
@@ -61,11 +62,16 @@ def compile(
     def build(graph: Graph) -> Model:
         return Model(dispatch.copy().run(compiler.compile_graph, graph, machine), threads)
 
-    if isinstance(model, Graph) or not sources.is_onnx(model):
-        return build(sources.load_graph(model, shapes))
-    from tensmith.specialize import compile_onnx  # loads onnx, which is slow
+    with seldom_collecting():
+        if isinstance(model, Graph) or not sources.is_onnx(model):
+            compiled = build(sources.load_graph(model, shapes))
+        else:
+            from tensmith.specialize import compile_onnx  # loads onnx, which is slow
 
-    return compile_onnx(model, shapes, build, machine, threads)
+            compiled = compile_onnx(model, shapes, build, machine, threads)
+    if type(compiled) is Model:  # any other has built nothing yet
+        free_graphs(compiled.artifact.weights.size)
+    return compiled
 
 
 def tune(

@@ -8,6 +8,7 @@ from tensmith import codegen
 from tensmith.codegen.objects import Batch
 from tensmith.codegen.support import support_object
 from tensmith.graph import Graph
+from tensmith.graph.collecting import seldom_collecting
 from tensmith.loops.external import externals_in
 from tensmith.loops.ir import Function
 from tensmith.loops.printer import format_function
@@ -32,6 +33,7 @@ def prepare(graph: Graph, target: Target | None = None) -> Graph:
     return simplify(graph, target)
 
 
+@seldom_collecting()
 def build(graph: Graph, plan: Plan) -> Artifact:
     """Depends on nothing but the simplified graph and its Plan."""
     target = plan.target

@@ -58,6 +58,15 @@ def is_onnx(model: object) -> bool:
     return isinstance(model, os.PathLike | bytes) or (onnx is not None and isinstance(model, onnx.ModelProto))
 
 
+def opened(model: Source) -> Source:
+    """For a graph that is compiled at once, and so needs no copy of an ONNX file's weights."""
+    if isinstance(model, Graph) or not is_onnx(model):
+        return model
+    from tensmith.frontends.onnx import read_onnx
+
+    return read_onnx(model)
+
+
 def load_graph(model: Source, shapes: Shapes) -> Graph:
     if isinstance(model, Graph):
         return fix_shapes(model, shapes)

@@ -7,8 +7,6 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from onnx import ModelProto
-
 from tensmith.dtypes import Array
 from tensmith.errors import OpenInputError
 from tensmith.frontends.onnx import OnnxFile, OnnxSource, import_onnx, read_onnx
@@ -34,7 +32,7 @@ def compile_onnx(
         graph = import_onnx(file, shapes)
     except OpenInputError as error:
         return SpecializingModel(file, shapes or {}, error, build, target, threads)
-    del file  # the parsed model holds a second copy of the weights
+    del file  # it holds a second copy of the smaller weights
     return build(graph)
 
 
@@ -50,8 +48,7 @@ class SpecializingModel(Model):
         target: Target,
         threads: int | None,
     ) -> None:
-        self._file = OnnxFile(ModelProto(), file.path)
-        self._file.model.CopyFrom(file.model)  # the caller may go on to change theirs
+        self._file = file.private()
         self._shapes, self._build, self._cause = dict(shapes), build, cause.with_traceback(None)
         self._by_value, self._by_shape = cause.values, cause.shapes
         self._cases: dict[Hashable, Model] = {}

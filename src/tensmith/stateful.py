@@ -38,7 +38,7 @@ class StatefulModel:
         self, model: Source, ties: Mapping[str, str], shapes: Shapes | None = None, *, example_inputs: Any = None,
         **options: Any,
     ) -> None:  # fmt: skip
-        graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
+        graph = sources.load_graph(*sources.with_shapes(sources.opened(model), shapes, example_inputs))
         self.ties = _spelled_out(ties, graph)
         self.inputs = tuple(spec for spec in graph.input_specs if spec.name not in self.ties.values())
         self.outputs = tuple(spec for spec in graph.output_specs if spec.name not in self.ties)

@@ -39,6 +39,7 @@ class GraphBuilder:
         self._inputs: list[Value] = []
         self._nodes: dict[Hashable, Node] = {}
         self._own: set[Value] = set()
+        self._types: dict[Hashable, tuple[TensorType, ...]] = {}  # by an operator and its inputs' types
         self._parent = parent
         self._made: ChainMap[Hashable, Any] = parent._made.new_child() if parent else ChainMap()
         self._size_numbers: Iterator[int] = parent._size_numbers if parent else itertools.count()
@@ -73,10 +74,10 @@ class GraphBuilder:
     def _add(self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
         inputs = [self._capture(value) for value in inputs]
         key = (op, *map(_identity, inputs)) if op.pure else object()
-        if key not in self._nodes:
-            self._nodes[key] = Node(op, inputs, types, _node_name.get())
-            self._own.update(self._nodes[key].outputs)
-        return self._nodes[key].outputs
+        if (node := self._nodes.get(key)) is None:
+            node = self._nodes[key] = Node(op, inputs, types, _node_name.get())
+            self._own.update(node.outputs)
+        return node.outputs
 
     def _capture(self, value: Value) -> Value:
         """A value of an enclosing graph becomes one more input of this one."""
@@ -98,11 +99,12 @@ def _identity(value: Value) -> Hashable:
 
 def _live_nodes(nodes: Sequence[Node], outputs: Sequence[Value], needed: Iterable[Symbol] = ()) -> list[Node]:
     values, symbols, live = set(outputs), {*needed, *sym.free(*(n for value in outputs for n in value.shape))}, []
+    has_bound_sizes = any(node.op.binds for node in nodes)
     for node in reversed(nodes):
         if not values.isdisjoint(node.outputs) or not symbols.isdisjoint(node.op.binds):
             live.append(node)
             values.update(node.inputs)
-            symbols.update(node.symbols)
+            symbols.update(node.symbols if has_bound_sizes else ())
     return live[::-1]
 
 
@@ -151,18 +153,35 @@ def apply(op: Op, *inputs: Value) -> Value:
 
 
 def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
-    input_types = [value.type for value in inputs]
-    inferred = op.infer(*input_types)
-    types = inferred if isinstance(inferred, tuple) else (inferred,)
-    for requirement in op.requires(*input_types):
+    builder, key = _current.get(None), (op, *[value.type for value in inputs])
+    known = builder._types if builder else {}
+    if (types := known.get(key)) is None:
+        types = known[key] = _checked_types(*key)
+    return _apply_typed(op, inputs, types)
+
+
+def apply_like(node: Node, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    """`apply_many`, for what may well be a node of another graph again."""
+    if op is node.op and all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True)):
+        return _apply_typed(op, inputs, [value.type for value in node.outputs])
+    return apply_many(op, *inputs)
+
+
+def _checked_types(op: Op, *inputs: TensorType) -> tuple[TensorType, ...]:
+    inferred = op.infer(*inputs)
+    for requirement in op.requires(*inputs):
         if truth(requirement.condition) is False:
             raise ModelError(requirement.problem)
+    return inferred if isinstance(inferred, tuple) else (inferred,)
+
+
+def _apply_typed(op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
     simpler = op.simplify(*inputs) or (_fold(op, inputs, types[0]) if op.kind != Kind.OPAQUE and op.pure else None)
     return (simpler,) if simpler else _current.get()._add(op, inputs, types)
 
 
 def _fold(op: Op, inputs: Sequence[Value], output: TensorType) -> Value | None:
-    if output.size == 0 and all(isinstance(n, int) for n in output.shape):
+    if 0 in output.shape and all(isinstance(n, int) for n in output.shape):
         return constant(np.empty(output.shape, output.dtype.numpy))
     if (array := fold_constant(op, inputs, output)) is not None:
         return constant(array)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from tensmith.dtypes import Array, DType
 from tensmith.graph.op import Op, TensorType, nested_attributes, symbols_of
 from tensmith.runtime.artifact import TensorSpec
-from tensmith.sym import Shape, Symbol
+from tensmith.sym import Shape, Symbol, free
+from tensmith.sym.lazy import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +65,7 @@ class Node:
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """Every size that the node mentions, in its subgraphs too."""
-        own = symbols_of((self.op, *(value.shape for value in self.inputs + self.outputs)))
+        own = symbols_of(self.op) | free(*[n for value in self.inputs + self.outputs for n in value.shape])
         return own.union(*(node.symbols for graph in self.subgraphs for node in graph.nodes))
 
     def __repr__(self) -> str:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum, auto
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensmith import sym
@@ -66,7 +66,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+        return _snake_case(type(self).__name__)
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
@@ -109,16 +109,27 @@ class Op:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
 
 
-def nested_attributes(x: object) -> Iterator[object]:
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+def nested_attributes(x: object) -> list[object]:
     """Everything held in an operator's fields, however deep in tuples and dataclasses."""
-    if isinstance(x, tuple):
-        for item in x:
-            yield from nested_attributes(item)
-    elif is_dataclass(x):
-        for field in fields(x):
-            yield from nested_attributes(getattr(x, field.name))
-    else:
-        yield x
+    found, pending = [], [x]
+    while pending:
+        if isinstance(x := pending.pop(), tuple):
+            pending += reversed(x)
+        elif (names := _field_names(type(x))) is None:  # type: ignore[arg-type]
+            found.append(x)
+        else:
+            pending += [getattr(x, name) for name in reversed(names)]
+    return found
+
+
+@lru_cache(1024)
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else None
 
 
 def symbols_of(x: object) -> frozenset[Symbol]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
-from tensmith.graph.builder import GraphBuilder, apply_many, named
+from tensmith.graph.builder import GraphBuilder, apply_like, named
 from tensmith.graph.ir import Graph, Node, Value
 from tensmith.graph.op import Op
 
@@ -42,7 +42,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> tuple[Graph, bool]:
             site = Site(op, tuple(new.get(value, value) for value in node.inputs), uses, node)
             with named(node.name):
                 replacement = next(filter(None, (rule(site) for rule in rules)), None)
-                results = (replacement,) if replacement else apply_many(op, *site.inputs)
+                results = (replacement,) if replacement else apply_like(node, op, site.inputs)
             changed = changed or replacement is not None
             for old, result in zip(node.outputs, results, strict=True):
                 new[old] = result

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from tensmith.dtypes import Array
 from tensmith.frontends.onnx import OnnxFile
@@ -24,16 +24,15 @@ class Overrides:
     """Defaults are compiled in as weights, so a run that feeds some of them needs a build in which they are inputs."""
 
     def __init__(self, file: OnnxFile, plain: Model, compile: Callable[[OnnxFile], Model]) -> None:
-        content, path = file.model.SerializeToString(), file.path
+        kept = file.private()
         self._plain, self._names = plain, frozenset(x.name for x in overridable(file))
 
         @lru_cache(_MOST_BUILDS)
         def build(fed: frozenset[str]) -> Model:
-            model = ModelProto.FromString(content)
-            weights = model.graph.initializer
+            weights = (changed := kept.private()).model.graph.initializer
             for position in reversed([position for position, x in enumerate(weights) if x.name in fed]):
                 del weights[position]
-            return compile(OnnxFile(model, path))
+            return compile(changed)
 
         self._build = build
 

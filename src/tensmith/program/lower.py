@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tensmith import sym
@@ -21,7 +21,7 @@ from tensmith.program.sharing import overwritten, reshaped_outputs
 from tensmith.program.tasks import KernelStore, Stored, Task, Temporary, Traced, Tracer
 from tensmith.program.weights import Weights
 from tensmith.runtime.artifact import KernelInfo
-from tensmith.sym import Dim, Shape, Symbol
+from tensmith.sym import Dim, Symbol
 
 MOST_ELEMENTS = 2**40  # in one tensor; far below where sizes in bytes overflow
 
@@ -49,7 +49,7 @@ class _Lowering:
         self.known = sym.free(*(n for value in graph.inputs for n in value.shape))
         self.checks: list[ir.Require] = []
         self.block: list[Instruction] = []
-        self.required: set[tuple[str, Shape]] = set()
+        self.required: set[Hashable] = set()  # the nodes that were checked, and the checks, in a form that repeats
         self.depth = 0
 
     def program(self) -> Program:
@@ -115,6 +115,9 @@ class _Lowering:
 
     def _require(self, node: Node) -> None:
         """Checks that the inputs' shapes decide are made before anything runs."""
+        if (key := (node.op, *(x.type for x in node.inputs))) in self.required:
+            return
+        self.required.add(key)
         given = [x.type for x in node.outputs if sym.free(*x.shape).isdisjoint(node.op.binds)]
         for requirement in (*node.op.requires(*(x.type for x in node.inputs)), *_size_limits(given)):
             dims = tuple(x.dim for x in e.postorder(requirement.condition) if isinstance(x, e.Index))

@@ -8,8 +8,8 @@ import numpy as np
 
 from tensmith.dtypes import Array
 from tensmith.graph import Value
-from tensmith.runtime.abi import ALIGNMENT
-from tensmith.runtime.memory import allocate_weights
+from tensmith.runtime.abi import ALIGNMENT, HUGE_PAGE
+from tensmith.runtime.memory import allocate_weights, let_go_of_pages
 from tensmith.target import available_cores
 
 _WORTH_THREADS = 16 << 20  # bytes
@@ -53,9 +53,11 @@ class Weights:
         block, parts = allocate_weights(self._size), self._parts
 
         def fill(_: int) -> None:
-            span, array, packing = parts.pop()
-            array = packing.pack(array) if packing else array
+            span, source, packing = parts.pop()
+            array = packing.pack(source) if packing else source
             np.copyto(block[span].view(array.dtype).reshape(array.shape), array)
+            if source.nbytes >= HUGE_PAGE:
+                let_go_of_pages(source)
 
         with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS)) as threads:  # NumPy releases the GIL
             list((threads.map if self._size > _WORTH_THREADS else map)(fill, range(len(parts))))

@@ -37,6 +37,19 @@ def map_weights(descriptor: int, size: int) -> Array:
     return np.frombuffer(memory, np.uint8)
 
 
+class FileMap(mmap.mmap):
+    """A read-only mapping of a file that a model is compiled from."""
+
+
+def let_go_of_pages(array: Array) -> None:
+    """If the array lies in a FileMap, that stops counting as this process's memory until it is read again."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, FileMap):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
 def page_aligned(weights: Array) -> Array:
     if address_of(weights) % mmap.PAGESIZE == 0:
         return weights

@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 import xxhash
+
+from tensmith.sym.lazy import cached_property
 
 LARGEST = 2**31 - 1  # the greatest size of one open dimension
 _PROOF_STEPS = 10
@@ -34,25 +36,42 @@ class Sym:
         return isinstance(other, Sym) and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(frozenset(self.terms.items()))
+        return self._hash
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Sym):
-            return NotImplemented
-        terms = dict(self.terms)
-        for monomial, factor in _terms(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return _canonical(terms)
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Dim, sign: int) -> Dim:
+        if isinstance(other, Sym):
+            added: Iterable[tuple[Monomial, int]] = other.terms.items()
+        elif not isinstance(other, int):
+            return NotImplemented  # type: ignore[no-any-return]
+        elif other:
+            added = [((), other)]
+        else:
+            return self
+        terms = self.terms.copy()
+        for monomial, factor in added:
+            if total := terms.get(monomial, 0) + sign * factor:
+                terms[monomial] = total
+            else:
+                del terms[monomial]
+        return _from_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
-            return self if other == 1 else _canonical({m: factor * other for m, factor in self.terms.items()})
+            if other in (0, 1):
+                return self if other else 0
+            return _from_terms({monomial: factor * other for monomial, factor in self.terms.items()})
         if not isinstance(other, Sym):
             return NotImplemented
         terms: Terms = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():
-                monomial = tuple(sorted(left + right, key=_by_key))
+                monomial = tuple(sorted(left + right, key=_by_key)) if left and right else left or right
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return _canonical(terms)
 
@@ -61,9 +80,6 @@ class Sym:
 
     def __neg__(self) -> Dim:
         return self * -1
-
-    def __sub__(self, other: Dim) -> Dim:
-        return self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -92,6 +108,10 @@ class Sym:
         return text[2:] if text[0] == "+" else "-" + text[2:]
 
     @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    @cached_property
     def ordered(self) -> list[tuple[Monomial, int]]:
         """The terms in an order that is the same in every process, the constant last."""
         return sorted(self.terms.items(), key=lambda term: _rank(term[0]), reverse=True)
@@ -112,10 +132,11 @@ class Sym:
     def interval(self) -> tuple[int, int]:
         low = high = 0
         for monomial, factor in self.terms.items():
-            corners = [factor]
+            least = most = factor
             for atom in monomial:
-                corners = [a * b for a in (min(corners), max(corners)) for b in atom.interval]
-            low, high = low + min(corners), high + max(corners)
+                a, b = atom.interval
+                least, _, _, most = sorted((least * a, least * b, most * a, most * b))
+            low, high = low + least, high + most
         return low, high
 
     def split(self, atom: Atom) -> tuple[Dim, Dim]:
@@ -213,10 +234,14 @@ def _rank(monomial: Monomial) -> tuple[int, list[str]]:
 
 
 def _canonical(terms: Terms) -> Dim:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    if len(terms) > 1:
-        return Sym(terms)
-    monomial, factor = next(iter(terms.items()), ((), 0))
+    return _from_terms({monomial: factor for monomial, factor in terms.items() if factor})
+
+
+def _from_terms(terms: Terms) -> Dim:
+    """None of the factors is zero."""
+    if len(terms) != 1:
+        return Sym(terms) if terms else 0
+    ((monomial, factor),) = terms.items()
     if not monomial:
         return factor
     return monomial[0] if len(monomial) == 1 and factor == 1 else Sym(terms)
@@ -230,7 +255,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial:
 
 
 def free(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(dim.free for dim in dims if isinstance(dim, Sym)))
+    return frozenset().union(*[dim.free for dim in dims if isinstance(dim, Sym)])
 
 
 def interval(x: Dim) -> tuple[int, int]:
@@ -290,6 +315,7 @@ def _long_division(a: Dim, d: Dim) -> tuple[Dim, Dim]:
     return quotient, a
 
 
+@lru_cache(1 << 12)
 def _floor_divide(a: Dim, d: Dim) -> Dim:
     if isinstance(d, int) and (isinstance(a, int) or d < 2):
         if d < 0:

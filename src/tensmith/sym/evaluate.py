@@ -17,6 +17,8 @@ _MOST_CASES = 1 << 16
 
 def evaluate(x: Dim, value_of: Callable[[Symbol], Any], calls: Calls = _NUMPY) -> Any:
     """`x` in the arithmetic of whatever `value_of` returns; `calls` supplies that arithmetic's //, min and max."""
+    if isinstance(x, int | Symbol):
+        return x if isinstance(x, int) else value_of(x)
     known: dict[Atom, Any] = {}
 
     def of_atom(atom: Atom) -> Any:

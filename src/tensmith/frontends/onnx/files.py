@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import mmap
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from tensmith.errors import ModelError
+from tensmith.frontends.onnx.parsing import parse_model
+from tensmith.runtime.memory import FileMap
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {  # by their first bytes
@@ -21,10 +24,17 @@ _OTHER_FORMATS = {  # by their first bytes
 
 @dataclass(frozen=True)
 class OnnxFile:
-    """A parsed model. `path` is None if it came from memory."""
+    """A parsed model. `path` is None if it came from memory. Its large weights are still in `contents`."""
 
     model: ModelProto
     path: Path | None = None
+    contents: memoryview = field(default_factory=lambda: memoryview(b""))
+
+    def private(self) -> OnnxFile:
+        """A copy to keep, which stays as it is if the caller goes on to change their file or their ModelProto."""
+        (model := ModelProto()).CopyFrom(self.model)
+        is_mapped = isinstance(self.contents.obj, FileMap)
+        return OnnxFile(model, self.path, np.array(self.contents).data.toreadonly() if is_mapped else self.contents)
 
     def data_file(self, location: str) -> Path:
         """A model must not be able to read whatever it likes into its outputs, so it is kept to its own folder."""
@@ -50,11 +60,11 @@ def read_onnx(source: OnnxSource) -> OnnxFile:
     if isinstance(source, ModelProto):
         return OnnxFile(_checked(source, "the model"))
     if isinstance(source, bytes):
-        return OnnxFile(_parse(memoryview(source), "the model"))
+        return _parse(memoryview(source), "the model")
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"an ONNX model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = Path(source).absolute()
-    return OnnxFile(_parse(map_file(path), str(source)), path)
+    return _parse(map_file(path), str(source), path)
 
 
 def map_file(path: Path) -> memoryview:
@@ -62,7 +72,7 @@ def map_file(path: Path) -> memoryview:
     try:
         with path.open("rb") as file:
             empty = os.fstat(file.fileno()).st_size == 0
-            data = memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            data = memoryview(b"" if empty else FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
@@ -70,11 +80,11 @@ def map_file(path: Path) -> memoryview:
     return data
 
 
-def _parse(data: memoryview, name: str) -> ModelProto:
+def _parse(data: memoryview, name: str, path: Path | None = None) -> OnnxFile:
     if other := _OTHER_FORMATS.get(bytes(data[:4])):
         raise ModelError(f"{name} is not an ONNX model but {other}")
     try:
-        return _checked(ModelProto.FromString(data), name)
+        return OnnxFile(_checked(parse_model(data), name), path, data)
     except DecodeError:
         raise ModelError(f"{name} is not an ONNX model, or is truncated: download or export it again") from None
 

@@ -41,9 +41,10 @@ _READ_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized")  # to any other, by
 def import_onnx(model: OnnxSource, shapes: Shapes | None = None, constants: Mapping[str, Array] | None = None) -> Graph:
     """`shapes` fixes open sizes, in every input that shares their names. Inputs in `constants` leave the graph.
 
-    Raises OpenInputError, which names inputs to fix, if a rank or an axis depends on them.
+    The graph of an OnnxFile reads its weights from the file, so it is for compiling at once. Raises OpenInputError,
+    which names inputs to fix, if a rank or an axis depends on them.
     """
-    file = read_onnx(model)
+    file = read_onnx(model) if isinstance(model, OnnxFile | ModelProto) else read_onnx(model).private()
     require_support(file)
     graph = file.model.graph
     with GraphBuilder() as builder:

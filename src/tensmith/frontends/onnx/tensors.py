@@ -10,6 +10,7 @@ from tensmith.dtypes import Array, DType
 from tensmith.errors import ModelError, UnsupportedError
 from tensmith.frontends.onnx.files import OnnxFile, map_file
 from tensmith.frontends.onnx.limits import check_tensor
+from tensmith.frontends.onnx.parsing import OWN_FILE
 from tensmith.graph import TensorType
 
 ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
@@ -36,7 +37,7 @@ def holds_nibbles(tensor: TensorProto | SparseTensorProto) -> bool:
 
 
 class TensorReader:
-    """Gives a model's tensors as arrays. Those in external files are views of the mapped files."""
+    """Gives a model's tensors as arrays. Large ones are views of the files that hold them."""
 
     def __init__(self, file: OnnxFile) -> None:
         self._file = file
@@ -69,13 +70,17 @@ class TensorReader:
     def _external(self, tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset, count = entries.get("location", ""), int(entries.get("offset", 0)), math.prod(shape)
-        if location not in self._mapped:
-            self._mapped[location] = map_file(self._file.data_file(location))
+        data = self._file.contents if OWN_FILE in entries else self._beside(location)
         if int(entries.get("length", count * dtype.size)) != count * dtype.size:
             raise ValueError(f"it is {entries['length']} bytes long")
-        if offset + count * dtype.size > len(self._mapped[location]):
+        if offset + count * dtype.size > len(data):
             raise ModelError(f"the weights file {location!r} is truncated: download or export it again")
-        return np.frombuffer(self._mapped[location], dtype.numpy, count, offset).reshape(shape)
+        return np.frombuffer(data, dtype.numpy, count, offset).reshape(shape)
+
+    def _beside(self, location: str) -> memoryview:
+        if location not in self._mapped:
+            self._mapped[location] = map_file(self._file.data_file(location))
+        return self._mapped[location]
 
     def _dense(self, tensor: SparseTensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         if math.prod(shape) > _MOST_SPARSE:

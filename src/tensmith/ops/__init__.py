@@ -1,6 +1,7 @@
 """What each operator means. These functions add to the graph that is being built; most are decompositions."""
 
 from tensmith.ops.activations import (
+    clamp,
     clip,
     elu,
     gelu,
@@ -40,6 +41,7 @@ from tensmith.ops.arithmetic import (
     power,
     reciprocal,
     round_,
+    scaled,
     shift_left,
     shift_right,
     sign,

@@ -2,8 +2,10 @@
 
 import math
 
+from tensmith.graph import Value
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
+from tensmith.ops.arithmetic import maximum, minimum
 from tensmith.ops.elementwise import elementwise
 
 
@@ -15,6 +17,13 @@ def relu(x: Expr) -> Expr:
 @elementwise
 def clip(x: Expr, low: Expr, high: Expr) -> Expr:
     return e.clip(x, low, high)
+
+
+def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    """As `clip`, but either bound may be missing."""
+    if min and max:
+        return clip(x, min, max)
+    return maximum(x, min) if min else minimum(x, max) if max else x
 
 
 @elementwise

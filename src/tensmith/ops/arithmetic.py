@@ -139,6 +139,11 @@ def sign(x: Expr) -> Expr:
     return e.select(x > 0, 1, x if x.dtype.kind == "uint" else e.select(x < 0, -1, x))
 
 
+def scaled(x: Value, factor: float) -> Value:
+    """A factor of 1 leaves no node."""
+    return x if factor == 1 else mul(x, factor)
+
+
 def reciprocal(x: Value) -> Value:
     return div(1, x)
 

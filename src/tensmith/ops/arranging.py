@@ -44,6 +44,7 @@ def slice_(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
 
 
 def _position(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+    """Where a slice's bound lies on an axis of this size: counted from the end if negative, then clamped."""
     if isinstance(bound, int) and abs(bound) >= sym.LARGEST and not isinstance(size, int):
         return high if bound > 0 else sym.minimum(low, high)  # how models say "to the end"
     if bound == 0 and high == size:

@@ -146,7 +146,7 @@ def cond(
 
 
 def loop(trips: Value, condition: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value]]) -> list[Value]:
-    """See `Loop`. A carried value may change its sizes from trip to trip; `body` is then called more than once."""
+    """Adds a `Loop`. A carried value may change its sizes from trip to trip; `body` is then called more than once."""
 
     def checked_body(*params: Value) -> list[Value]:
         again, *rest = body(*params)

@@ -35,6 +35,7 @@ class Function:
         return apply(op, *(as_value(x, dtype) for x in operands))
 
     def made(self, value: Value) -> bool:
+        """Whether `value` is the result of a call of this function."""
         return isinstance(value.op, Elementwise) and value.op.function is self
 
     def __reduce__(self) -> str:

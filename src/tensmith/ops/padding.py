@@ -61,7 +61,7 @@ class Pad(Op):
 
 
 def pad(x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: PadMode = "constant", fill: Like = 0) -> Value:
-    """With an amount for each axis. A negative amount crops, and what is cropped is not there to be mirrored."""
+    """Pads each axis by these amounts. A negative amount crops, and what is cropped is not there to be mirrored."""
     if not len(before) == len(after) == x.rank:
         raise ModelError(f"padding of {before} and {after} does not fit shape {x.shape}")
     if mode == "constant":

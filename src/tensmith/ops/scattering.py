@@ -139,15 +139,14 @@ def _scatter(x: Value, depth: int, positions: Value, updates: Value, reduction: 
     else:
         dtype = x.dtype.arithmetic if x.dtype.is_float or x.dtype.size == 8 else int64
         total = apply(Scatter("add"), cast(table, dtype), positions, cast(updates, dtype))
-        result = _average(
-            total, apply(Scatter("add"), full((rows, 1), 1, dtype), positions, full((count, 1), 1, dtype))
-        )
+        counts = apply(Scatter("add"), full((rows, 1), 1, dtype), positions, full((count, 1), 1, dtype))
+        result = _average(total, counts)
     return reshape(cast(result, x.dtype), x.shape)
 
 
 @elementwise
 def _average(total: Expr, count: Expr) -> Expr:
     """Integers round down."""
-    return (
-        total / count if total.dtype.is_float else total / count - e.cast(e.apply("rem", total, count) < 0, total.dtype)
-    )
+    if total.dtype.is_float:
+        return total / count
+    return total / count - e.cast(e.apply("rem", total, count) < 0, total.dtype)

@@ -12,12 +12,11 @@ from tensmith.compute.tensor import Tensor, flatten, guard, reduce
 from tensmith.errors import ModelError, UnsupportedError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant
 from tensmith.loops import expr as e
-from tensmith.ops.arithmetic import add
 from tensmith.ops.elementwise import cast, widen
 from tensmith.ops.indexing import concat, gather
 from tensmith.ops.requirements import expect_rank, has_shape
 from tensmith.ops.views import full, narrow, not_negative, reshape, transpose
-from tensmith.ops.windows import Window, conv
+from tensmith.ops.windows import Window, add_bias, conv
 from tensmith.sym import Dim, Shape
 
 _MOST_PHASES = 1 << 20  # each is looked at while compiling
@@ -75,7 +74,7 @@ def conv_transpose(x: Value, w: Value, bias: Value | None, window: Window, group
     y = reshape(y, (x.shape[0], groups * w.shape[1], *(n * s for n, s in zip(counts, window.strides, strict=True))))
     for axis in range(rank):
         y = narrow(y, 2 + axis, crops[axis], space[axis])
-    return cast(add(y, reshape(widen(bias), (-1, *[1] * rank))) if bias else y, x.dtype)
+    return cast(add_bias(y, bias), x.dtype)
 
 
 def _convolve_phases(x: Value, weights: Value, window: Window, chosen: Sequence[_Phases], counts: Shape) -> Value:

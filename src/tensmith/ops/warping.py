@@ -18,7 +18,7 @@ from tensmith.ops.interpolation import RADIUS, Filter, Tap, blend, blending_type
 from tensmith.ops.products import matmul
 from tensmith.ops.requirements import can_be_sampled, expect_rank, has_shape
 from tensmith.ops.views import expand, full, iota, replaced, reshape, swap_axes, transpose
-from tensmith.ops.windows import Window
+from tensmith.ops.windows import Window, add_bias
 from tensmith.sym import Dim, Shape
 
 Border = Literal["zeros", "border", "reflection"]
@@ -141,4 +141,4 @@ def deform_conv(
     weights = swap_axes(reshape(widen(w), (groups, outputs, inputs, taps)), 1, 3)
     y = swap_axes(matmul(rows, reshape(weights, (groups, taps * inputs, outputs))), 0, 1)
     y = move_axis(reshape(y, (batch, *output, w.shape[0])), -1, 1)
-    return cast(add(y, reshape(widen(bias), (-1, *[1] * len(output)))) if bias else y, x.dtype)
+    return cast(add_bias(y, bias), x.dtype)

@@ -143,7 +143,12 @@ def conv(x: Value, w: Value, bias: Value | None, window: Window, groups: int = 1
     if x.dtype != w.dtype:
         raise ModelError(f"cannot convolve {x.type} with {w.type}")
     y = apply(Conv(window, groups, x.dtype.arithmetic), widen(x), widen(w))
-    return cast(add(y, reshape(widen(bias), (-1, *[1] * (x.rank - 2)))) if bias else y, x.dtype)
+    return cast(add_bias(y, bias), x.dtype)
+
+
+def add_bias(y: Value, bias: Value | None) -> Value:
+    """With one value for each channel."""
+    return add(y, reshape(widen(bias), (-1, *[1] * (y.rank - 2)))) if bias else y
 
 
 def pool(combine: Literal["max", "add"], x: Value, window: Window) -> Value:

@@ -6,6 +6,7 @@ from tensmith import ops
 from tensmith.dtypes import float32
 from tensmith.graph import Value, apply
 from tensmith.graph.rewrite import Site
+from tensmith.ops.elementwise import scalar_of
 from tensmith.ops.products import Matmul
 from tensmith.ops.windows import Conv
 from tensmith.passes.match import either_way, is_call, is_finite_constant, is_number
@@ -14,11 +15,7 @@ from tensmith.passes.match import either_way, is_call, is_finite_constant, is_nu
 def drop_identity(site: Site) -> Value | None:
     """x * 1, x / 1 -> x"""
     pairs = [site.inputs] if is_call(site.op, ops.div) else either_way(site, ops.mul)
-    return next((x for x, one in pairs if one.rank <= x.rank and one.data is not None and _is_one(one)), None)
-
-
-def _is_one(value: Value) -> bool:
-    return value.data is not None and value.data.size == 1 and value.data.item() == 1
+    return next((x for x, one in pairs if one.rank <= x.rank and scalar_of(one) == 1), None)
 
 
 def fold_scale(site: Site) -> Value | None:

@@ -1,4 +1,7 @@
-"""Runs the products of a quantised model on its integers, in the types that the target's dot instruction takes."""
+"""Runs the products of a quantised model on its integers, in the types that the target's dot instruction takes.
+
+A *level* is a stored 8-bit value, and its *steps* are its distance above the zero point.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -63,7 +66,7 @@ def move_levels(site: Site) -> Value | None:
 
 
 def _meets_input(pool: Pool) -> bool:
-    """In every window. One that holds only padding gives minus infinity, which is no level."""
+    """Whether every window holds some of the input. One of only padding gives minus infinity, which is no level."""
     window = pool.window
     axes = zip(window.before, window.after, window.size, window.dilations, strict=True)
     return all(n in range(size if gap == 1 else 1) for *pads, size, gap in axes for n in pads)
@@ -131,7 +134,7 @@ def _is_uniform(y: Value, axes: Sequence[int]) -> bool:
 
 
 def _by_output(op: Conv | Matmul, value: Value) -> Value:
-    """From broadcasting against the weights to broadcasting against the result."""
+    """Reshapes a value that broadcasts against the weights so that it broadcasts against the result."""
     if value.type.size == 1:
         return ops.reshape(value, ())
     return ops.reshape(value, (-1, *[1] * len(op.window.size))) if isinstance(op, Conv) else value

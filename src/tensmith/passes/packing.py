@@ -25,7 +25,7 @@ def _dequantized_weights(x: Value) -> bool:
 
 
 def _elements(x: Value) -> Array | None:
-    """Of a constant, even behind the views that spread a block's scale, which are too large to have been folded."""
+    """A constant's elements, even behind the views that spread a block's scale, which are too large to fold."""
     if x.op is None or len(x.inputs) != 1 or not (x.op.kind == Kind.VIEW or isinstance(x.op, Cast)):
         return x.data
     source = None if symbols_of((x.op, x.type)) else _elements(x.inputs[0])
@@ -33,7 +33,7 @@ def _elements(x: Value) -> Array | None:
 
 
 def _block(depth: int, *parameters: Array) -> int:
-    """The longest within which no parameter changes, and which pads the depth little."""
+    """The longest block within which no parameter changes, and which pads the depth little."""
     starts = [np.flatnonzero((x[1:] != x[:-1]).any(1)) + 1 for x in parameters]
     return int(np.gcd.reduce(np.concatenate([*starts, [_LONGEST_BLOCK, depth + -depth % _PADDED_TO]])))
 

@@ -1,4 +1,4 @@
-"""Makes the way from a layer's integers to the next layer's levels a multiply-add for each term, and one clip."""
+"""Turns the way from a layer's int32 sums to the next layer's 8-bit input into multiply-adds and one clip."""
 
 from __future__ import annotations
 

@@ -31,7 +31,10 @@ class _Layer:
 
 
 def _layer(graph: Graph, node: Node) -> _Layer | None:
-    """Only one with no other epilogue, which merging would cut off from it."""
+    """The node as a product that can be merged.
+
+    One with more epilogue than a bias cannot: merging would cut that off.
+    """
     weights = [x.data for x in node.inputs[1:] if x.data is not None and x.rank == 2]
     if not isinstance(node.op, Matmul | PackedMatmul) or len(weights) < len(node.inputs) - 1:
         return None

@@ -5,6 +5,7 @@ import numpy as np
 from tensmith import ops
 from tensmith.dtypes import int8, uint8
 from tensmith.graph import Kind, Value, apply, constant
+from tensmith.graph.inline import is_literal
 from tensmith.graph.rewrite import Rule, Site
 from tensmith.ops.quantization import saturated, tabulated
 from tensmith.passes.match import is_call
@@ -24,7 +25,7 @@ def tabulate(site: Site) -> Value | None:
     if not is_call(site.op, saturated) or site.inputs[1].dtype not in (int8, uint8):
         return None
     steps, zero = site.inputs
-    if not _is_number(zero) or zero.rank > steps.rank:
+    if not is_literal(zero) or zero.rank > steps.rank:
         return None
     source = next((x for x in reversed(_levels_behind(steps)) if x.shape == steps.shape and _decides(x, steps)), None)
     if source is None:
@@ -32,10 +33,6 @@ def tabulate(site: Site) -> Value | None:
     known = {source: constant(_EVERY_BYTE.view(source.dtype.numpy))}
     entries = apply(site.op, _evaluate(steps, known), ops.reshape(zero, ())).data
     return None if entries is None else tabulated(source, entries=entries.tobytes().hex(), dtype=zero.dtype)
-
-
-def _is_number(x: Value) -> bool:
-    return x.data is not None and x.data.size == 1
 
 
 def _is_elementwise(x: Value) -> bool:
@@ -47,7 +44,7 @@ def _behind(y: Value, stop: Value | None = None) -> list[Value]:
     found = [y]
     for x in found:
         if x is not stop and _is_elementwise(x) and len(found) <= _MOST_NODES:
-            found += [z for z in dict.fromkeys(x.inputs) if z not in found and not _is_number(z)]
+            found += [z for z in dict.fromkeys(x.inputs) if z not in found and not is_literal(z)]
     return found
 
 

@@ -19,7 +19,7 @@ from tensmith.errors import ModelError, OpenInputError, UnsupportedError
 from tensmith.frontends.onnx.tensors import element_type
 from tensmith.graph import Value, sizes
 from tensmith.graph.builder import origins
-from tensmith.sym import Dim
+from tensmith.sym import LARGEST, Dim
 
 _REQUIRED: Any = object()
 _MOST_FIXED = 64  # elements in an input that is a setting. A larger one is data, and would need a build for every run.
@@ -48,6 +48,11 @@ class Node:
     def optional(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
+    def filled(self, position: int) -> Value | None:
+        """As `optional`, for an input that some models mark as absent by leaving it empty."""
+        value = self.optional(position)
+        return None if value is None or value.type.size == 0 else value
+
     def rest(self, first: int = 0) -> list[Value]:
         """The inputs from `first` on, which must all be there."""
         return [self[position] for position in range(first, len(self.inputs))]
@@ -73,10 +78,14 @@ class Node:
             return default
         return element_type(self.attribute(name))
 
-    def sizes(self, position: int, first: int = -(2**31), last: int = 2**31 - 1) -> list[Dim]:
+    def sizes(self, position: int, first: int = -(2**31), last: int = LARGEST) -> list[Dim]:
         """An input's elements as sizes. If only a run tells them, it fails unless they are from `first` to `last`."""
         fixed_size(self[position].type.size, f"the length of input {position}")
         return ops.read_sizes(self[position], first, last)
+
+    def size(self, position: int, first: int = 0) -> Dim:
+        """As `sizes`, for an input of one element."""
+        return ops.read_sizes(ops.reshape(self[position], [1]), first, LARGEST)[0]
 
     def constant(self, position: int) -> Array:
         """An input that decides the graph's structure. The model is compiled for each value that it is given."""

@@ -1,15 +1,10 @@
 """Einstein sums, determinants and Fourier transforms."""
 
-from tensmith import ops, sym
+from tensmith import ops
 from tensmith.errors import ModelError
 from tensmith.frontends.onnx.registry import Node, converter, fixed_size
 from tensmith.graph import Value
 from tensmith.ops.requirements import expect_rank
-from tensmith.sym import Dim
-
-
-def _length(node: Node, position: int) -> Dim:
-    return ops.read_sizes(ops.reshape(node[position], [1]), 1, sym.LARGEST)[0]
 
 
 @converter("Einsum")
@@ -29,7 +24,7 @@ def _dft(node: Node) -> Value:
     axes = node.integers(2) if node.optional(2) else [node.attribute("axis", -2)]
     if len(axes) != 1:
         raise ModelError(f"it takes one axis, not {axes}")
-    length = _length(node, 1) if node.optional(1) else None
+    length = node.size(1, first=1) if node.optional(1) else None
     return ops.dft(node[0], axes[0], length, bool(node.attribute("inverse")), bool(node.attribute("onesided")))
 
 
@@ -38,12 +33,11 @@ def _stft(node: Node) -> Value:
     x, window = node[0], node.optional(2)
     x = ops.unsqueeze(x, [2]) if x.rank == 2 else x  # as PyTorch exports a real signal
     expect_rank(x, 3, "the signal")
-    length = window.type.size if window else _length(node, 3) if node.optional(3) else x.shape[1]
-    return ops.stft(x, length, _length(node, 1), window, bool(node.attribute("onesided")))
+    length = window.type.size if window else node.size(3, first=1) if node.optional(3) else x.shape[1]
+    return ops.stft(x, length, node.size(1, first=1), window, bool(node.attribute("onesided")))
 
 
 @converter("MelWeightMatrix")
 def _mel_weight_matrix(node: Node) -> Value:
-    return ops.cast(
-        ops.mel_weights(_length(node, 0), _length(node, 1), node[2], node[3], node[4]), node.dtype("output_datatype")
-    )
+    weights = ops.mel_weights(node.size(0, first=1), node.size(1, first=1), node[2], node[3], node[4])
+    return ops.cast(weights, node.dtype("output_datatype"))

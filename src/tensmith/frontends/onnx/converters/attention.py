@@ -20,6 +20,7 @@ def with_heads(x: Value, heads: Dim) -> Value:
 
 
 def after(past: Value | None, new: Value) -> Value:
+    """The new keys or values, joined on behind those of the cache."""
     return new if past is None else ops.concat([past, new], 2)
 
 

@@ -69,9 +69,7 @@ def _clip(node: Node) -> Value:
     if node.opset < 11:
         low, high = (ops.cast(constant(node.attribute(name)), x.dtype) for name in ("min", "max"))
     low, high = (bound and ops.reshape(bound, ()) for bound in (low, high))
-    if low and high:
-        return ops.clip(x, low, high)
-    return ops.maximum(x, low) if low else ops.minimum(x, high) if high else x
+    return ops.clamp(x, low, high)
 
 
 @converter("LeakyRelu")

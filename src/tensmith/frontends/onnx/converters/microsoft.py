@@ -6,18 +6,18 @@ from tensmith import ops
 from tensmith.dtypes import int32
 from tensmith.frontends.onnx.converters.named_activations import named_activation
 from tensmith.frontends.onnx.converters.products import gemm
+from tensmith.frontends.onnx.converters.reductions import trailing_axes
 from tensmith.frontends.onnx.converters.windows import convolve
 from tensmith.frontends.onnx.registry import Node, converter
 from tensmith.graph import Value
 from tensmith.ops.normalization import scale_and_shift
-from tensmith.ops.views import normal_axis
 
 DOMAIN = "com.microsoft"
 _EPSILON = 1e-12
 
 
 def _plus(x: Value, *addends: Value | None) -> Value:
-    """In the arithmetic type."""
+    """The sum of those that are given, in the arithmetic type."""
     total = ops.widen(x)
     for addend in filter(None, addends):
         total = ops.add(total, ops.widen(addend))
@@ -30,8 +30,8 @@ def _fused_matmul(node: Node) -> Value:
         x = ops.move_axis(x, 0, -2) if node.attribute(f"transBatch{name}", 0) else x
         return ops.widen(ops.swap_axes(x) if node.attribute(f"trans{name}", 0) and x.rank > 1 else x)
 
-    y, alpha = ops.matmul(operand(node[0], "A"), operand(node[1], "B")), node.attribute("alpha", 1)
-    return ops.cast(y if alpha == 1 else ops.mul(y, alpha), node[0].dtype)
+    y = ops.matmul(operand(node[0], "A"), operand(node[1], "B"))
+    return ops.cast(ops.scaled(y, node.attribute("alpha", 1)), node[0].dtype)
 
 
 @converter("FusedGemm", domain=DOMAIN)
@@ -67,8 +67,7 @@ def _quick_gelu(node: Node) -> Value:
 
 @converter("SimplifiedLayerNormalization")
 def _simplified_layer_normalization(node: Node) -> Value:
-    axes = range(normal_axis(node.attribute("axis", -1), node[0].rank), node[0].rank)
-    return ops.rms_norm(node[0], node[1], axes, node.attribute("epsilon", 1e-5))
+    return ops.rms_norm(node[0], node[1], trailing_axes(node), node.attribute("epsilon", 1e-5))
 
 
 @converter("SkipLayerNormalization", domain=DOMAIN)

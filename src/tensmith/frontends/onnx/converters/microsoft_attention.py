@@ -100,7 +100,7 @@ def _group_query_attention(node: Node) -> list[Value]:
     parts = [node[0], node[1], node[2]] if node.optional(1) else ops.split(node[0], -1, [n * width for n in heads])
     q, k, v = (ops.split_heads(x, n) for x, n in zip(parts, heads, strict=True))
     batch, _, queries, _ = q.shape
-    (keys,) = ops.read_sizes(ops.reshape(node[6], [1]), 0, sym.LARGEST)
+    keys = node.size(6)
     lengths = ops.add(ops.cast(ops.reshape(node[5], [batch]), int64), 1)
     first = ops.maximum(ops.sub(lengths, queries), 0)  # a prompt that is padded on the right is longer than its length
     if node.attribute("do_rotary", 0):

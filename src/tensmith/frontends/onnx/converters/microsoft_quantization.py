@@ -36,20 +36,20 @@ def _scalar(node: Node, position: int) -> Value | None:
 
 
 def _real(node: Node, position: int, scale: int | None = None, zero: int | None = None) -> Value:
-    """An input whose scale and zero point follow it, unless their positions are given."""
+    """An input, dequantised. Its scale and zero point follow it, unless their positions are given."""
     scale, zero = scale or position + 1, zero or position + 2
     return ops.dequantize(_levels(node, position), ops.reshape(node[scale], ()), _scalar(node, zero))
 
 
 def _quantized(node: Node, y: Value, scale: int, dtype: DType) -> Value:
-    """With the scale at this position, and the zero point after it."""
+    """`y` quantised with the scale at this position, and the zero point after it."""
     if node.optional(scale + 1):
         dtype = _levels(node, scale + 1).dtype
     return ops.quantize(y, ops.cast(ops.reshape(node[scale], ()), float32), _scalar(node, scale + 1), dtype)
 
 
 def _convert(node: Node, domain: str, op_type: str, inputs: Sequence[Value | None], **defaults: Any) -> Any:
-    """As the float operator would be, on other inputs."""
+    """Runs the converter of the float operator, with this node's attributes and other inputs."""
     attributes, opset = defaults | dict(node.attributes), node.attribute("opset", 13)
     return CONVERTERS[domain, op_type](Node(op_type, opset, tuple(inputs), attributes, node.outputs))
 

@@ -6,6 +6,7 @@ from tensmith.errors import ModelError
 from tensmith.frontends.onnx.registry import Node, converter, fixed_size
 from tensmith.graph import Value, constant
 from tensmith.ops.scattering import Reduction
+from tensmith.sym import LARGEST
 
 _REDUCTIONS: dict[str, Reduction] = {
     "none": None,
@@ -15,10 +16,6 @@ _REDUCTIONS: dict[str, Reduction] = {
     "max": "max",
     "mean": "mean",
 }
-
-
-def _one_element(node: Node, position: int) -> Value:
-    return ops.reshape(node[position], [1])
 
 
 @converter("Scatter", "ScatterElements")
@@ -51,7 +48,7 @@ def _accumulate(node: Node) -> Value:
 
 @converter("TopK")
 def _top_k(node: Node) -> tuple[Value, Value]:
-    count = node.attribute("k") if node.opset < 10 else ops.read_sizes(_one_element(node, 1), 0, 2**31 - 1)[0]
+    count = node.attribute("k") if node.opset < 10 else node.size(1)
     return ops.top_k(node[0], count, node.attribute("axis"), bool(node.attribute("largest", 1)))
 
 
@@ -63,8 +60,8 @@ def _unique(node: Node) -> tuple[Value, ...]:
 
 @converter("NonMaxSuppression")
 def _non_max_suppression(node: Node) -> Value:
-    most, overlap, least_score = (x if x and x.type.size != 0 else None for x in map(node.optional, (2, 3, 4)))
+    most, overlap, least_score = map(node.filled, (2, 3, 4))
     # Exporters write the largest int64 for no limit.
-    count = ops.read_sizes(ops.clip(_one_element(node, 2), 0, 2**31 - 1), 0, 2**31 - 1)[0] if most else 0
+    count = ops.read_sizes(ops.clip(ops.reshape(most, [1]), 0, LARGEST), 0, LARGEST)[0] if most else 0
     centred = bool(node.attribute("center_point_box"))
     return ops.non_max_suppression(node[0], node[1], count, overlap or constant(0, float32), least_score, centred)

@@ -22,11 +22,7 @@ def gemm(node: Node) -> Value:
     y = ops.matmul(a, ops.swap_axes(b) if node.attribute("transB") else b)
     if not y.dtype.is_float and not (alpha.is_integer() and beta.is_integer()):
         y = ops.cast(y, float64)
-    y = _scaled(y, alpha)
+    y = ops.scaled(y, alpha)
     if addend and beta != 0:
-        y = ops.add(y, _scaled(ops.cast(addend, y.dtype), beta))
+        y = ops.add(y, ops.scaled(ops.cast(addend, y.dtype), beta))
     return ops.cast(y, node[0].dtype)
-
-
-def _scaled(x: Value, factor: float) -> Value:
-    return x if factor == 1 else ops.mul(x, factor)

@@ -58,7 +58,7 @@ def _dynamic_quantize_linear(node: Node) -> tuple[Value, ...]:
 
 
 def steps_of(x: Value, zero: Value | None, axis: int) -> Value:
-    """Above a zero point that may change along `axis`."""
+    """The distance of 8-bit values above a zero point, which may change along `axis`."""
     return centred(hold(x), along(zero, x.rank, axis) if zero else constant(0, x.dtype))
 
 

@@ -54,20 +54,20 @@ def _softmax(node: Node) -> Value:
     return ops.reshape(function(ops.flatten(x, axis), 1), x.shape)  # it took in every axis from `axis` on
 
 
-def _trailing_axes(node: Node) -> range:
-    return range(normal_axis(node.attribute("axis"), node[0].rank), node[0].rank)
+def trailing_axes(node: Node) -> range:
+    return range(normal_axis(node.attribute("axis", -1), node[0].rank), node[0].rank)
 
 
 @converter("LayerNormalization")
 def _layer_normalization(node: Node) -> list[Value]:
-    normal, *statistics = ops.standardize(node[0], _trailing_axes(node), node.attribute("epsilon", 1e-5))
+    normal, *statistics = ops.standardize(node[0], trailing_axes(node), node.attribute("epsilon", 1e-5))
     y = ops.cast(scale_and_shift(normal, node[1], node.optional(2)), node[0].dtype)
     return [y, *(ops.cast(statistic, node.dtype("stash_type", float32)) for statistic in statistics)]
 
 
 @converter("RMSNormalization")
 def _rms_normalization(node: Node) -> Value:
-    return ops.rms_norm(node[0], node[1], _trailing_axes(node), node.attribute("epsilon"))
+    return ops.rms_norm(node[0], node[1], trailing_axes(node), node.attribute("epsilon"))
 
 
 @converter("InstanceNormalization")

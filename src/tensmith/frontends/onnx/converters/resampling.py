@@ -37,12 +37,6 @@ def _scalars(vector: Value, count: int) -> list[Value]:
     return scalars
 
 
-def _filled(node: Node, position: int) -> Value | None:
-    """Older opsets mark an input as absent by leaving it empty."""
-    value = node.optional(position)
-    return None if value is None or value.type.size == 0 else value
-
-
 @converter("Upsample")
 def _upsample(node: Node) -> Value:
     x = node[0]
@@ -55,7 +49,7 @@ def _upsample(node: Node) -> Value:
 def _resize(node: Node) -> Value:
     if node.opset < 11:
         return _upsample(node)
-    x, region = node[0], _filled(node, 1)
+    x, region = node[0], node.filled(1)
     axes = [normal_axis(axis, x.rank) for axis in node.attribute("axes", range(x.rank))]
     how = Resampling(
         node.choice("mode", _FILTERS),
@@ -75,7 +69,7 @@ def _resize(node: Node) -> Value:
 
 
 def _sizes_and_scales(node: Node, old: list[Dim]) -> list[tuple[Dim, Value | None]]:
-    scales, wanted = _filled(node, 2), _filled(node, 3)
+    scales, wanted = node.filled(2), node.filled(3)
     if (scales is None) == (wanted is None):
         raise ModelError("it needs either scales or sizes")
     if scales is not None:

@@ -173,9 +173,8 @@ def _pad(node: Node) -> Value:
     after = before.copy()
     for position, axis in enumerate(axes):
         before[axis], after[axis] = amounts[position], amounts[position + len(axes)]
-    fill = node.optional(2)
     mode = node.choice("mode", _PAD_MODES)
-    return ops.pad(x, before, after, mode, fill if fill and fill.type.size != 0 else node.attribute("value", 0))
+    return ops.pad(x, before, after, mode, node.filled(2) or node.attribute("value", 0))
 
 
 @converter("DepthToSpace", "SpaceToDepth")

@@ -41,7 +41,10 @@ def _conv(node: Node) -> Value:
 
 
 def _pool_window(node: Node) -> tuple[Window, bool]:
-    """With whether to round the output's size up. The formulas for auto_pad give the same size either way."""
+    """The window, and whether to round the output's size up.
+
+    The formulas for auto_pad give the same size either way.
+    """
     round_up = node.attribute("ceil_mode", 0) and node.attribute("auto_pad") in ("", "NOTSET")
     return read_window(node, node[0].shape[2:], node.attribute("kernel_shape")), bool(round_up)
 

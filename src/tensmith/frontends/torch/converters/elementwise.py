@@ -38,12 +38,6 @@ def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     return ops.where(ops.equal(b, 0), ops.div(a, b), ops.round_(whole)) if a.dtype.is_float else whole
 
 
-def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    if min and max:
-        return ops.clip(x, min, max)
-    return ops.maximum(x, min) if min else ops.minimum(x, max) if max else x
-
-
 def _softplus(x: Value, beta: Like = 1, threshold: Like = 20) -> Value:
     scaled = ops.mul(x, beta)
     return ops.where(ops.less(threshold, scaled), x, ops.div(ops.softplus(scaled), beta))
@@ -87,7 +81,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "pow": ops.power,
     "maximum": _or_logical(ops.maximum, ops.or_),
     "minimum": _or_logical(ops.minimum, ops.and_),
-    "clamp": _clamp,
+    "clamp": ops.clamp,
     "hardtanh": lambda x, min_val=-1, max_val=1: ops.clip(x, min_val, max_val),
     "sign": lambda x: ops.where(ops.is_nan(x), 0, ops.sign(x)) if x.dtype.is_float else ops.sign(x),
     "floor": _unless_whole(ops.floor),

@@ -24,12 +24,8 @@ def _linear(call: Call, x: Value, weight: Value, bias: Value | None = None) -> V
 
 @converter("addmm.default")
 def _add_product(call: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
-    y = _scaled(ops.matmul(ops.widen(a), ops.widen(b)), alpha)
-    return ops.add(y, _scaled(ops.widen(bias), beta)) if beta else y
-
-
-def _scaled(x: Value, factor: float) -> Value:
-    return x if factor == 1 else ops.mul(x, factor)
+    y = ops.scaled(ops.matmul(ops.widen(a), ops.widen(b)), alpha)
+    return ops.add(y, ops.scaled(ops.widen(bias), beta)) if beta else y
 
 
 def _or_constant(parameter: Value | None, number: float, x: Value) -> Value:

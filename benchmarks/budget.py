@@ -8,17 +8,12 @@ an empty cache and without the bundled records. That takes over an hour for all 
 """
 
 import argparse
-import os
-import tempfile
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from models import SUITE
 from paired import ratios
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from scripts import empty_kernel_cache, new_table, parser_for, show
 from timing import timed
 
 import tensmith
@@ -28,7 +23,7 @@ def tuned_log(name: str, budget: int, folder: Path, settings: dict) -> Path:
     """A file beside it says how long the tuning took."""
     path = folder / f"{name}-{budget}.jsonl"
     if not path.exists():
-        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TENSMITH_CACHE_DIR=empty):
+        with empty_kernel_cache():
             (unfinished := path.with_suffix(".part")).unlink(missing_ok=True)
             _, seconds = timed(partial(tensmith.tune, SUITE[name].file(), budget, unfinished, **settings))
         path.with_suffix(".seconds").write_text(f"{seconds:.1f}")
@@ -56,7 +51,7 @@ def row(name: str, options: argparse.Namespace) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("logs", type=Path)
     parser.add_argument("--models", nargs="+", choices=SUITE, default=["resnet50", "mobilenetv2", "bert_base"])
     parser.add_argument("--budgets", nargs="+", type=int, default=[120, 1200], help="in seconds, the shortest first")
@@ -64,13 +59,13 @@ def main() -> None:
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
     budgets = [f"{budget} s" for budget in options.budgets]
-    shown = Table(
+    table = new_table(
         "Model", *(f"{budget} took" for budget in budgets), "Untuned ms", "Untuned again",
-        *(f"{budget} over untuned" for budget in budgets), f"{budgets[0]} over {budgets[-1]}", box=box.MARKDOWN,
+        *(f"{budget} over untuned" for budget in budgets), f"{budgets[0]} over {budgets[-1]}",
     )  # fmt: skip
     for name in options.models:
-        shown.add_row(*row(name, options))
-    Console(width=200).print(shown)
+        table.add_row(*row(name, options))
+    show(table)
 
 
 if __name__ == "__main__":

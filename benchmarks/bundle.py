@@ -6,9 +6,10 @@
 Those for other models, CPUs and thread counts stay. Run nothing else meanwhile.
 """
 
-import argparse
 from functools import partial
 from pathlib import Path
+
+from scripts import parser_for
 
 import tensmith
 from tensmith import autotune
@@ -16,7 +17,7 @@ from tensmith.dispatch import bundled, log
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=tensmith.zoo.NAMES)
     parser.add_argument("--threads", type=int, nargs="+", default=[None])
     parser.add_argument("--budget", type=float, default=120, help="seconds for each model and thread count")

@@ -10,26 +10,24 @@ Run nothing else meanwhile. Only times from the same run can be compared.
 import argparse
 import inspect
 import json
-import os
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from check import largest_error, tolerance
 from fresh import FRESH
 from models import SUITE, Benchmark, Feeds
 from peers import Run, with_onnxruntime, with_openvino
-from rich import box
-from rich.console import Console
 from rich.table import Table
+from scripts import add_models, add_turns, empty_kernel_cache, new_table, parser_for, show
 from second_suite import SECOND_SUITE
 from timing import alternate, timed
 from variety import VARIETY
 
 import tensmith
+from tensmith.runtime.samples import open_sizes
 from tensmith.target import available_cores
 
 BENCHMARKS = SUITE | SECOND_SUITE | VARIETY | FRESH
@@ -72,7 +70,7 @@ def feeds_for(benchmark: Benchmark, options: argparse.Namespace) -> Feeds:
 
 
 def compile_cold(file: Path, **settings) -> tuple[tensmith.Model, float]:
-    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TENSMITH_CACHE_DIR=empty):
+    with empty_kernel_cache():
         return timed(partial(tensmith.compile, file, bundled=False, **settings))
 
 
@@ -81,8 +79,7 @@ def tuned(file: Path, log: Path, budget: float, feeds: Feeds, untuned: tensmith.
         return tensmith.compile(file, records=log, **settings).run
     if not budget:
         return None
-    axes = (pair for spec in untuned.inputs for pair in zip(spec.shape, feeds[spec.name].shape, strict=True))
-    sizes = {dim: n for dim, n in axes if isinstance(dim, str)}
+    sizes = open_sizes(untuned.inputs, feeds)
     return tensmith.tune(file, budget=budget, log=log, sizes=[sizes] if sizes else None, **settings).run
 
 
@@ -114,28 +111,24 @@ def table(results: list[Result]) -> Table:
         "Model", "Input", "Threads", "Untuned ms", "Tuned ms", "ONNX Runtime ms", "OpenVINO ms", "Over ONNX Runtime",
         "Over faster peer", "Share of peak", "Error", "Compile s",
     ]  # fmt: skip
-    shown = Table(*headings, box=box.MARKDOWN)
+    shown = new_table(*headings)
     for result in results:
         shown.add_row(*result.cells())
     return shown
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["first"], help=", ".join([*GROUPS, *BENCHMARKS]))
+    parser = parser_for(__doc__)
+    add_models(parser, [*GROUPS, *BENCHMARKS], ["first"])
     parser.add_argument("--threads", type=int, nargs="+", default=[available_cores()])
     parser.add_argument("--budget", type=float, default=60, help="seconds of tuning for each row; 0 for none")
     parser.add_argument("--logs", type=Path, help="a folder for tuning logs; a row that has one is not tuned again")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--length", type=int, help="of the sequence, for models that take one")
     parser.add_argument("--dynamic", action="store_true", help="leave the open dimensions open in every engine")
-    parser.add_argument("--rounds", type=int, default=3, help="how many turns each engine gets")
-    parser.add_argument("--seconds", type=float, default=0.6, help="of timing for each engine, over all its turns")
+    add_turns(parser, rounds=3, seconds=0.6)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    options = parser.parse_args()
-    if unknown := set(options.models) - {*GROUPS, *BENCHMARKS}:
-        parser.error(f"no model is named {', '.join(sorted(unknown))}; choose from {', '.join([*GROUPS, *BENCHMARKS])}")
-    return options
+    return parser.parse_args()
 
 
 def main() -> int:
@@ -150,7 +143,7 @@ def main() -> int:
     if options.json:
         print(json.dumps([asdict(result) for result in results], indent=2))
     else:
-        Console(width=200).print(table(results))
+        show(table(results))
     return 0 if all(result.error <= tolerance(result.model) for result in results) else 1
 
 

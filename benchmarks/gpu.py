@@ -8,7 +8,6 @@ NumPy. The gain is over PyTorch's best mode. TF32 is off. With bf16, PyTorch hol
 bfloat16.
 """
 
-import argparse
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 import torchvision
 import transformers
+from scripts import parser_for
 from timing import alternate
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor
@@ -116,7 +116,7 @@ def compare(precision: str, ready, turn, name: str) -> tuple[str, bool]:
 
 def main() -> int:
     models = ["resnet18", "mobilenetv2", "minilm"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=models, help=", ".join(models))
     parser.add_argument("--precision", choices=TOLERANCES, default="fp32")
     options = parser.parse_args()

@@ -8,8 +8,10 @@ import random
 import statistics
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 from models import Feeds
+from timing import turn
 
 import tensmith
 from tensmith.runtime.memory import allocate_weights
@@ -58,9 +60,4 @@ def _copy(model: tensmith.Model) -> tensmith.Model:
 
 
 def _turn(model: tensmith.Model, feeds: Feeds) -> float:
-    model.run(feeds)  # brings this build's weights back into the caches
-    samples, end = [], time.perf_counter() + TURN
-    while (start := time.perf_counter()) < end:
-        model.run(feeds)
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+    return statistics.median(turn(partial(model.run, feeds), TURN, fewest=1))

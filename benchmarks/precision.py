@@ -14,9 +14,7 @@ from functools import partial
 from check import largest_error
 from models import SUITE, Benchmark, other_feeds
 from peers import with_onnxruntime, with_openvino
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from scripts import add_models, add_turns, new_table, parser_for, show
 from timing import alternate
 
 import tensmith
@@ -49,23 +47,22 @@ def measure(benchmark: Benchmark, options: argparse.Namespace) -> tuple[list[str
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=list(SUITE), help=", ".join(SUITE))
+    parser = parser_for(__doc__)
+    add_models(parser, SUITE)
     parser.add_argument("--threads", type=int, default=available_cores())
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--samples", type=int, default=8, help="how many inputs the errors are taken over")
-    parser.add_argument("--rounds", type=int, default=4, help="how many turns each engine gets")
-    parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each engine, over all its turns")
+    add_turns(parser, rounds=4, seconds=0.8)
     options = parser.parse_args()
     headings = [f"{heading}, ms (error)" for heading in HEADINGS.values()]
-    table, speed_ups = Table("Model", *headings, "int16 over fp32", "bf16 over bf16", box=box.MARKDOWN), []
+    table, speed_ups = new_table("Model", *headings, "int16 over fp32", "bf16 over bf16"), []
     for name in options.models:
         cells, ratios = measure(SUITE[name], options)
         table.add_row(name, *cells, *(f"{ratio:.2f}" for ratio in ratios))
         speed_ups.append(ratios)
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*speed_ups, strict=True))
     table.add_row("Geometric mean", *[""] * len(HEADINGS), *means)
-    Console(width=240).print(table)
+    show(table)
 
 
 if __name__ == "__main__":

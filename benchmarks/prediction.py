@@ -10,9 +10,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from scripts import new_table, show
 
 from tensmith import autotune
 from tensmith.autotune.builds import Build, alternate
@@ -75,13 +73,13 @@ def main(model: str = "resnet50") -> None:
                 runner = autotune.LocalRunner(repeat=REPEATS, check_correctness=False, **options)
                 measurer = Measurer(autotune.measure_option(runner=runner), builders, runners, HERE)
                 predicted[name].append(in_trials(task if knows_model else replace(task, footprint=0), own, measurer))
-    shown = Table(
+    table = new_table(
         "Caches in the trial", "Median bias", "Mean error in seconds", "Mean error in the ratio to the default",
-        "Correlation of the ratios", "Lost by taking the trials' best", box=box.MARKDOWN,
+        "Correlation of the ratios", "Lost by taking the trials' best",
     )  # fmt: skip
     for name, times in predicted.items():
-        shown.add_row(name, *figures(np.array(times), np.array(actual)))
-    Console(width=200).print(shown, f"{len(choices)} layers of {model}, {1 + RIVALS} configs each.")
+        table.add_row(name, *figures(np.array(times), np.array(actual)))
+    show(table, f"{len(choices)} layers of {model}, {1 + RIVALS} configs each.")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,7 @@ import numpy as np
 from models import SUITE, Benchmark, Feeds, from_hub, image, other_feeds, tokens
 from onnxruntime import quantization
 from peers import Run, with_onnxruntime, with_openvino
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from scripts import add_models, add_turns, new_table, parser_for, show
 from timing import alternate
 
 import tensmith
@@ -82,27 +80,23 @@ def compare(name: str, options: argparse.Namespace) -> tuple[list[str], bool]:
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=list(QUANTIZED), help=", ".join(QUANTIZED))
+    parser = parser_for(__doc__)
+    add_models(parser, QUANTIZED)
     parser.add_argument("--threads", type=int, default=available_cores())
     parser.add_argument("--dynamic", action="store_true", help="leave the open dimensions open in every engine")
     parser.add_argument("--samples", type=int, default=16, help="inputs that the errors are taken over")
-    parser.add_argument("--rounds", type=int, default=3, help="how many turns each engine gets")
-    parser.add_argument("--seconds", type=float, default=0.6, help="of timing for each engine, over all its turns")
-    options = parser.parse_args()
-    if unknown := set(options.models) - set(QUANTIZED):
-        parser.error(f"no model is named {', '.join(sorted(unknown))}; choose from {', '.join(QUANTIZED)}")
-    return options
+    add_turns(parser, rounds=3, seconds=0.6)
+    return parser.parse_args()
 
 
 def main() -> int:
     options, engines = parse(), ("Tensmith", "ONNX Runtime", "OpenVINO")
     headings = [*(f"{name} int8 ms" for name in engines), "Over faster peer", *(f"{name} error" for name in engines)]
-    table = Table("Model", *headings, box=box.MARKDOWN, caption="Errors: relative L2 distance from the fp32 model")
+    table = new_table("Model", *headings, caption="Errors: relative L2 distance from the fp32 model")
     results = [compare(name, options) for name in options.models]
     for row, _ in results:
         table.add_row(*row)
-    Console(width=200).print(table)
+    show(table)
     return 0 if all(accurate for _, accurate in results) else 1
 
 

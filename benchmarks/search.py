@@ -7,7 +7,6 @@ log that is named, which takes three minutes with nothing else running. The tune
 so that every seed meets the same times. A run that is interrupted goes on from the log.
 """
 
-import argparse
 import math
 import statistics
 import time
@@ -15,9 +14,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from scripts import new_table, parser_for, show
 
 from tensmith import autotune
 from tensmith.autotune.measure import open_measurer
@@ -106,7 +103,7 @@ def trials_needed(kind: type[autotune.Tuner], table: Timetable, seed: int) -> in
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("log", type=Path)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--measure-for", type=float, metavar="SECONDS", help="only add to the log, for so long")
@@ -123,16 +120,14 @@ def main() -> None:
         print(f"configs still to measure: {sum(len(table.missing()) for table in tables)}")
         return
     names = ["Layer", "Configs", "Within 3%", "Best over default", *(x.__name__ for x in TUNERS)]
-    shown = Table(*names, box=box.MARKDOWN)
+    shown = new_table(*names)
     for (_, start), table in zip(LAYERS, tables, strict=True):
         count, near = len(table.choices), sum(table.relative(x) <= table.best * NEAR for x in table.choices)
         seeds = {kind: range(options.seeds * (20 if kind is autotune.RandomTuner else 1)) for kind in TUNERS}
         means = [statistics.fmean(trials_needed(kind, table, seed) for seed in seeds[kind]) for kind in TUNERS]
         trials = (f"{mean:.1f}" for mean in means)
         shown.add_row(start.replace("[", r"\["), str(count), str(near), f"{table.best:.2f}", *trials)
-    Console(width=220).print(
-        shown, f"Trials are means over {options.seeds} seeds, and 20 times as many for random search."
-    )
+    show(shown, f"Trials are means over {options.seeds} seeds, and 20 times as many for random search.")
 
 
 if __name__ == "__main__":

@@ -18,10 +18,10 @@ def alternate(calls: dict[str, Callable[[], object]], rounds: int, seconds: floa
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def turn(call: Callable[[], object], seconds: float) -> list[float]:
+def turn(call: Callable[[], object], seconds: float, fewest: int = FEWEST_CALLS) -> list[float]:
     call()  # wakes the threads and fills the caches
     samples, end = [], time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or len(samples) < FEWEST_CALLS:
+    while (start := time.perf_counter()) < end or len(samples) < fewest:
         call()
         samples.append(time.perf_counter() - start)
     return samples

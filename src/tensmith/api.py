@@ -123,7 +123,7 @@ def tune(
     if tolerance is not None and precision != MIXED:
         machine = replace(machine, precisions=(FP32, *(machine.precisions or _NARROW)))
     try:
-        graph = sources.load_graph(*sources.with_shapes(model, shapes, example_inputs))
+        graph = sources.graph_of(model, shapes, example_inputs)
     except OpenInputError as error:
         raise error.refusing("a model that is compiled anew for its inputs cannot be tuned") from None
     tuning = tune_graph(

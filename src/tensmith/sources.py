@@ -86,6 +86,11 @@ def load_graph(model: Source, shapes: Shapes) -> Graph:
     return zoo.get(model, shapes)
 
 
+def graph_of(model: Source, shapes: Shapes | None, example_inputs: Any = None) -> Graph:
+    """From the arguments of `compile`, as users give them."""
+    return load_graph(*with_shapes(model, shapes, example_inputs))
+
+
 def checked_shapes(shapes: Shapes | None) -> dict[str, Sequence[int | str | None]]:
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes must be a dict from an input's name to its shape, not {shapes!r}")

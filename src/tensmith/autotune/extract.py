@@ -38,7 +38,7 @@ def extract_from_program(
     open, and `ops` keeps only the operators named, such as "conv" and "matmul".
     """
     machine = get_target(target, threads)
-    graph = compiler.prepare(sources.load_graph(*sources.with_shapes(model, shapes, None)), machine)
+    graph = compiler.prepare(sources.graph_of(model, shapes), machine)
     tasks = extract_tasks(graph, machine, checked_sizes(sizes), [ops] if isinstance(ops, str) else ops)
     if not tasks and (others := {task.workload.op for task in extract_tasks(graph, machine, checked_sizes(sizes))}):
         logger.warning("no task is among ops=%r; the model's are %s", ops, ", ".join(sorted(others)))

@@ -137,7 +137,7 @@ def tune_plan(
     `model`, `shapes`, `target` and `threads` are as for `compile`, and `options` as for `tune_graph`.
     """
     logs.load(log)  # a misspelt name must not start a new log
-    started, graph = time.monotonic(), sources.load_graph(*sources.with_shapes(model, shapes, None))
+    started, graph = time.monotonic(), sources.graph_of(model, shapes)
     machine = get_target(target, threads)
     return tune_graph(graph, machine, budget=budget, log=log, tuner=None, started=started, **options)
 

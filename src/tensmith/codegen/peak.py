@@ -24,7 +24,7 @@ _GPU_CHAINS, _GPU_THREADS = 16, 1024
 
 
 def peak_probe(target: Target, threads: int) -> Probe:
-    """Its rate is in float32 operations a second, counting two for a multiply-add, and takes about 50 ms to find."""
+    """Code whose rate is the peak in float32 operations a second, two for a multiply-add. Running it takes 50 ms."""
     if target.gpu:
         return _gpu_probe(target, target.gpu.multiprocessors)
     chains = target.registers * 3 // 4  # enough independent sums to hide the latency of each

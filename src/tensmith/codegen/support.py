@@ -34,7 +34,7 @@ class _Arena(IntEnum):
 
 
 def support_object(target: Target) -> bytes:
-    """An artifact's `support`. It uses only the architecture's baseline, so that all models share one pool."""
+    """The object code of an artifact's `support`. It uses only the architecture's baseline, so all models share it."""
     baseline = baseline_of(target)
     return compile_modules([_support_text(baseline)], baseline)[0]
 

@@ -103,7 +103,7 @@ class Tiling:
 
 
 def named(number: Dim, count: Dim) -> Dim:
-    """A symbol of its own gives a tile's number exact bounds."""
+    """`number`, from 0 to `count` - 1, as a symbol of its own, whose bounds are then exact."""
     if sym.at_most(count, 1):
         return 0
     bind(symbol := sym.fresh_symbol("tile", 0, count - 1), as_expr(number))

@@ -15,7 +15,7 @@ from tensmith.sym import Dim, Shape, Symbol
 
 @dataclass(frozen=True)
 class Layout:
-    """`order` lists the axes from outermost to innermost.
+    """How a tensor lies in memory. `order` lists the axes from outermost to innermost.
 
     With `block`, the innermost axis is cut into blocks that long, stored one after another just inside the outermost
     axis: channels-last with a block of 16 is NCHW16c. `pad` spare elements follow each innermost run, to keep runs out

@@ -99,7 +99,7 @@ class Op:
         return None
 
     def flops(self, *inputs: Any) -> Dim:
-        """Multiplications and additions of the plain definition, from the inputs' types, where they dominate."""
+        """Multiplications and additions of the plain definition, from the inputs' types. 0 unless they dominate."""
         return 0
 
     def tensor(self, output: TensorType, *inputs: Tensor) -> Tensor:

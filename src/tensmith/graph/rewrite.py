@@ -13,7 +13,7 @@ from tensmith.graph.op import Op
 
 @dataclass(frozen=True)
 class Site:
-    """A node about to be built: its operator, and its inputs as they are in the new graph."""
+    """What a rule sees of a node that is about to be built: its operator, and its inputs in the new graph."""
 
     op: Op
     inputs: tuple[Value, ...]

@@ -79,7 +79,7 @@ def likely_size(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
 
 
 def _anonymous(attribute: object) -> str:
-    """What a model calls its open sizes is no part of a workload."""
+    """An attribute as text, with "?" for each open size. What a model calls those is no part of a workload."""
     text = str(attribute)
     for symbol in sorted(symbols_of(attribute), key=lambda symbol: -len(symbol.name)):
         text = text.replace(symbol.name, "?")
@@ -94,7 +94,7 @@ class Scratch:
         self.size: Dim = SCRATCH_HEADER
 
     def take(self, dtype: DType, count: Dim) -> Pointer:
-        """`count` may depend on the model's sizes, but not on a loop."""
+        """Room for `count` elements. That may depend on the model's sizes, but not on a loop."""
         start, self.size = self.size, self.size + sym.round_up(count * dtype.size, ALIGNMENT)
         return Pointer(offset_by(self._base, start), dtype)
 
@@ -217,7 +217,7 @@ def require(condition: bool, problem: str) -> None:
 
 
 def spaced_rows(layout: Layout, shape: Shape, dtype: DType) -> Layout:
-    """A register tile reads several rows in step, so they should not compete for a cache set."""
+    """The layout, padded if its rows would compete for a cache set. A register tile reads several rows in step."""
     run = shape[layout.order[-1]] if layout.order else 1
     conflicts = isinstance(run, int) and run * dtype.size % _CONFLICTING_PITCH == 0 and run != sym.product(shape)
     return replace(layout, pad=CACHE_LINE // dtype.size) if conflicts and not layout.block else layout

@@ -84,7 +84,7 @@ def _group(data: dict[str, Any]) -> Group:
 
 
 def fingerprint(graph: Graph) -> str:
-    """Of the structure and the types. Names and the values of constants take no part."""
+    """A hash of the graph's structure and types. Names and the values of constants take no part."""
     digest = xxhash.xxh3_64()
     for node in graph.nodes:
         sources = [graph.ids[x.node] if x.node else x.data is None for x in node.inputs]
@@ -94,7 +94,7 @@ def fingerprint(graph: Graph) -> str:
 
 
 def fingerprint_weights(graph: Graph) -> str:
-    """Of the values of its constants."""
+    """A hash of the values of the graph's constants."""
     digest = xxhash.xxh3_64()
     for data in (x.data for node in graph.walk() for x in node.inputs if x.data is not None):
         digest.update(data.ravel("K").view("u1").data)

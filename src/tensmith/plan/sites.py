@@ -27,6 +27,8 @@ class Spaces(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """One node or chain that has a config: how a build asks for it, what it may be, and what each choice comes to."""
+
     query: Query
     graph: Graph  # the graph or subgraph that holds its nodes
     layouts: Mapping[Value, Layout]  # of that graph's stored values

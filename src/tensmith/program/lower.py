@@ -110,6 +110,7 @@ class _Lowering:
         return self.places[self.overwritten[value]] if value in self.overwritten else Buffer()
 
     def _site(self, description: object) -> int:
+        """Numbers a description of a place in the model, so that a failed run can say where it failed."""
         self.sites.append(str(description))
         return len(self.sites) - 1
 

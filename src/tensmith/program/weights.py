@@ -37,6 +37,10 @@ class Weights:
         self._size = 0
 
     def place(self, value: Value, packing: Packing | None = None) -> Weight:
+        """Where the constant lies in the block, rearranged by `pack`, which may return a view.
+
+        `packing` tells apart the ways of packing one constant.
+        """
         if (key := (value, packing)) not in self._places:
             array, kind = value.data, (value.type, packing)
             assert array is not None

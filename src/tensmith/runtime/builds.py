@@ -8,7 +8,7 @@ from tensmith.target import Target, get_target
 
 
 def check_alike(builds: Sequence[Artifact]) -> None:
-    """A caller must not be able to tell which of them it got."""
+    """Refuses builds whose inputs or outputs differ, since a caller must not be able to tell which it got."""
     first = builds[0]
     for other in builds[1:]:
         for ours, theirs in [(first.inputs, other.inputs), (first.outputs, other.outputs)]:
@@ -25,7 +25,7 @@ def _form(spec: TensorSpec) -> Hashable:
 
 
 def best_build(builds: Sequence[Artifact], target: str | Target, threads: int) -> Artifact:
-    """Of those that run on the target, the one that makes the most of it. The earlier wins a tie."""
+    """The build that makes the most of the target, among those that run on it. The earlier wins a tie."""
     machine = get_target(target)
 
     def missing(build: Artifact) -> tuple[str, ...]:

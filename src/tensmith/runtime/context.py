@@ -10,7 +10,10 @@ from tensmith.target import available_cores
 
 
 class Support:
-    """Owns a thread pool. Its workers never end, so it must never be unloaded: get it from `load_support`."""
+    """The loaded support code and its thread pool.
+
+    Its workers never end, so get it from `load_support`, which keeps it.
+    """
 
     def __init__(self, image: bytes) -> None:
         self._library = library = link([image], [abi.CREATE_POOL, abi.CREATE_CONTEXT, abi.DESTROY_CONTEXT, abi.TIME])

@@ -19,7 +19,7 @@ def near_matches(word: str, known: Iterable[str]) -> str:
 
 
 class Options:
-    """It notes what was asked for, so that `finish` can refuse the rest."""
+    """The parsed options. It notes which were asked for, so that `finish` can refuse the rest."""
 
     def __init__(self, text: str) -> None:
         self._values, self._asked = dict[str, str](), list[str]()

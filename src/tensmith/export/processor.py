@@ -1,14 +1,12 @@
 """A library's test of whether the processor has the target's instructions."""
 
-from functools import reduce
-from operator import and_
 from typing import NamedTuple
 
 from tensmith.codegen import system
 from tensmith.dtypes import uint32
 from tensmith.errors import TargetError
 from tensmith.loops.builder import Pointer, Register, call, call_void, local, when
-from tensmith.loops.expr import TRUE, Expr, cast, const, equal
+from tensmith.loops.expr import Expr, all_of, cast, const, equal
 from tensmith.target import Target
 from tensmith.target.features import HWCAP_BITS
 
@@ -76,7 +74,7 @@ def can_run(target: Target) -> Expr:
     masks = {word: _mask(bits, target) for word, bits in _CPUID_BITS.items()}
     tests = [_has(_cpuid(word), mask) for word, mask in masks.items() if mask]
     tests += [_has(_saved_state(), mask) for feature, mask in _SAVED_STATE.items() if feature in target.features]
-    return reduce(and_, tests, TRUE)
+    return all_of(tests)
 
 
 def _mask(bits: dict[str, int], target: Target) -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from tensmith import sym
+from tensmith.compute.regions import Region
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
 from tensmith.dispatch.workload import Choice, Knob, Operand, Workload
@@ -98,8 +99,15 @@ class Scratch:
         start, self.size = self.size, self.size + sym.round_up(count * dtype.size, ALIGNMENT)
         return Pointer(offset_by(self._base, start), dtype)
 
+    def view(self, layout: Layout, dtype: DType, shape: Shape) -> View:
+        """Room for a tensor."""
+        return layout.view(self.take(dtype, layout.size(shape)), shape)
+
     def holds(self, place: Pointer) -> bool:
         return self._base in operands(place.base)
+
+    def unless_region_held(self, region: Region) -> AbstractContextManager[None]:
+        return self.unless_held(*(dim for span in region for dim in (span.start, span.size)))
 
     @contextmanager
     def unless_held(self, *dims: Dim) -> Iterator[None]:

@@ -39,11 +39,11 @@ class ConvertsRows(RegionKernel[O, C]):
         assert isinstance(product, ConvertingProduct)
         most = tuple(product.row_size if i == axis else span.most for i, span in enumerate(needed))
         layout = spaced_rows(Layout((*(i for i in range(len(most)) if i != axis), axis)), most, product.dot.left)
-        buffer = layout.view(scratch.take(product.dot.left, layout.size(most)), most)
+        buffer = scratch.view(layout, product.dot.left, most)
         rows = buffer.placed_at(tuple(span.start for span in needed), source.shape)
         steps = self._steps()
         counts = [1 if i == axis else sym.ceil_div(span.size, steps[i]) for i, span in enumerate(needed)]
-        held = scratch.unless_held(*(dim for span in needed for dim in (span.start, span.size)))
+        held = scratch.unless_region_held(needed)
         with held, each_index(list(map(Span.whole, counts))) as numbers:
             index = [span.start + n * step for span, n, step in zip(needed, numbers, steps, strict=True)]
             product.convert(source.at(*index), rows.at(*index), operands.packed[1])

@@ -24,7 +24,7 @@ from tensmith.kernels.base import C, Kernel, Launch, O, Operands, Scratch
 from tensmith.kernels.output import Output
 from tensmith.kernels.words import in_words
 from tensmith.loops.builder import when
-from tensmith.loops.expr import TRUE, Expr, less
+from tensmith.loops.expr import all_of, less
 from tensmith.sym import Dim
 from tensmith.target import Target
 
@@ -87,7 +87,7 @@ class Stage:
         kernel, layout, first = self.kernel, self.kernel.layout(), view
         if layout and view.shape[layout.order[-1]] != 1 and view.stride(layout.order[-1]) not in (None, 1):
             most = tuple(span.most for span in region)
-            buffer = layout.view(scratch.take(view.dtype, layout.size(most)), most)
+            buffer = scratch.view(layout, view.dtype, most)
             first = buffer.placed_at(tuple(span.start for span in region), view.shape)
         output = Output(kernel.problem.output, self.operands.epilogue, first)
         kernel.compute(region, self._source(region, scratch), self.operands, output, scratch)
@@ -103,10 +103,10 @@ class Stage:
         needed = kernel.needs(region)
         most = tuple(span.most for span in needed)
         layout = kernel.staging_layout(stored, most)
-        buffer = layout.view(scratch.take(tensor.dtype, layout.size(most)), most)
+        buffer = scratch.view(layout, tensor.dtype, most)
         view = buffer.placed_at(tuple(span.start for span in needed), tensor.shape)
         inside = tuple(s.within(n) if pads else s for s, n, pads in zip(needed, tensor.shape, padded, strict=True))
-        with scratch.unless_held(*(dim for span in needed for dim in (span.start, span.size))):
+        with scratch.unless_region_held(needed):
             self._pad(buffer, needed, inside)
             self._produce(view, inside, scratch)
         return view
@@ -130,10 +130,7 @@ class Stage:
                     _fill(padding, buffer, slab, self.kernel.target, copies=True)
 
     def _produce(self, view: View, region: Region, scratch: Scratch) -> None:
-        filled: Expr = TRUE
-        for span in region:
-            filled = filled & less(0, span.size)
-        with when(filled):
+        with when(all_of(less(0, span.size) for span in region)):
             if self.producer is None:
                 tensor = self.operands.inputs[0]
                 _fill(tensor, view, region, self.kernel.target, copies=View.behind(tensor) is not None)

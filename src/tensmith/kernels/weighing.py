@@ -26,7 +26,7 @@ def in_scratch(scratch: Scratch, region: Region, shape: Shape, lanes: int) -> Vi
     """Room for a region of a tensor of `shape`, with rows of whole vectors."""
     most = (*(span.most for span in region[:-1]), sym.round_up(region[-1].most, lanes))
     layout = spaced_rows(Layout.row_major(len(shape)), most, float32)
-    view = layout.view(scratch.take(float32, layout.size(most)), most)
+    view = scratch.view(layout, float32, most)
     return view.placed_at(tuple(span.start for span in region), shape)
 
 

@@ -6,8 +6,10 @@ spreads over the lanes of a vector. Integers wrap. No operation traps, because l
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import TypeVar
 
 from tensmith import sym
@@ -239,6 +241,10 @@ def equal(a: Operand, b: Operand) -> Expr:
 
 def in_range(x: Operand, start: Operand, stop: Operand) -> Expr:
     return less_equal(start, x) & less(x, stop)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(and_, conditions, TRUE)
 
 
 def is_nan(x: Expr) -> Expr:

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import and_
 from typing import Literal
 
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, guard
 from tensmith.errors import ModelError
 from tensmith.graph import Op, Requirement, TensorType, Value, apply
-from tensmith.loops.expr import TRUE, Expr, equal, in_range, less
+from tensmith.loops.expr import Expr, all_of, equal, in_range, less
 from tensmith.ops.elementwise import Like, as_value
 from tensmith.ops.views import narrow, not_negative, reshape
 from tensmith.sym import Dim, Shape
@@ -42,7 +40,7 @@ class Pad(Op):
         if self.mode != "constant":
             return x[list(map(self._source, position, x.shape, self.before, self.after))]
         axes = zip(position, x.shape, self.before, self.after, strict=True)
-        inside = reduce(and_, (in_range(i, 0, size) for i, size, *amounts in axes if amounts != [0, 0]), TRUE)
+        inside = all_of(in_range(i, 0, size) for i, size, *amounts in axes if amounts != [0, 0])
         return guard(inside, lambda: x[position], fill[0][()])
 
     def _source(self, i: Dim, size: Dim, before: Dim, after: Dim) -> Dim:

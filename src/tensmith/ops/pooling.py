@@ -63,7 +63,7 @@ class PoolWinner(Op):
     def element(self, index: Shape, x: Tensor, largest: Tensor) -> e.Expr:
         def candidate(tap: Shape) -> e.Expr:
             position = (*index[:2], *self.window.position(index[2:], tap))
-            inside = fold(e.Expr.__and__, map(e.in_range, position[2:], [0] * len(tap), x.shape[2:]))
+            inside = e.all_of(map(e.in_range, position[2:], [0] * len(tap), x.shape[2:]))
             wins = guard(inside, lambda: e.equal(x[position], largest[index]) | e.is_nan(x[position]), False)
             return e.select(wins, e.as_expr(flatten(position, x.shape)), int64.highest)
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce as fold
-from operator import and_
 from typing import Any, Literal
 
 from tensmith import sym
@@ -67,7 +65,7 @@ class Window:
 
     def read(self, x: Tensor, index: Shape, tap: Shape, padding: float) -> e.Expr:
         position = self.position(index[2:], tap)
-        inside = fold(and_, (e.in_range(i, 0, n) for i, n in zip(position, x.shape[2:], strict=True)))
+        inside = e.all_of(e.in_range(i, 0, n) for i, n in zip(position, x.shape[2:], strict=True))
         return guard(inside, lambda: x[(*index[:2], *position)], padding)
 
     def __repr__(self) -> str:

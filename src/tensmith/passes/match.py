@@ -1,4 +1,4 @@
-"""Small helpers for recognising patterns."""
+"""Small functions for recognising patterns."""
 
 import math
 from collections.abc import Iterator

@@ -25,7 +25,7 @@ Both live in the support code, which is the same for all models and exports what
 
     pointer create_pool()
     pointer create_context(pool, threads, workers, arenas)
-        Or null. A launch takes up to `threads - 1` helpers from the pool's first `workers`, so with more workers than
+        Or null. A launch takes up to `threads - 1` of the pool's first `workers` workers, so with more workers than
         that, concurrent runs each find their own.
     int32 destroy_context(context)
     int64 time(run, context, weights, inputs, outputs, number)

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import and_
 from typing import Literal
 
 from tensmith import sym
@@ -146,7 +144,7 @@ class Position:
         """Deals with the slacks that the loops still to come do not change."""
         scope, symbols = self.scope, _symbols(later)
         pending = tuple(slack for slack in self.slacks if not symbols.isdisjoint(sym.free(slack)))
-        inside = _all([scope.value(e.less_equal(0, slack)) for slack in self.slacks if slack not in pending])
+        inside = e.all_of([scope.value(e.less_equal(0, slack)) for slack in self.slacks if slack not in pending])
         if inside.lanes > 1:
             scope = replace(scope, mask=(inside := inside if scope.mask is None else inside & scope.mask))
         for _ in _provided(e.any_lane(inside)):
@@ -163,7 +161,7 @@ class Position:
             whole = {slack: self.scope.value(e.less_equal(0, value)) for slack, value in least.items()}
             whole = {slack: holds for slack, holds in whole.items() if e.truth(holds) is not False}
         inner = replace(self, scope=self.scope.at({}), slacks=tuple(x for x in self.slacks if x not in whole))
-        if e.truth(condition := _all(list(whole.values()))):
+        if e.truth(condition := e.all_of(whole.values())):
             yield inner
             return
         with when(condition):
@@ -174,10 +172,6 @@ class Position:
 
 def _symbols(loops: Sequence[Loop]) -> set[Symbol]:
     return {x.symbol for x in loops}
-
-
-def _all(conditions: Sequence[e.Expr]) -> e.Expr:
-    return reduce(and_, conditions, e.TRUE)
 
 
 def _provided(condition: e.Expr) -> Iterator[None]:

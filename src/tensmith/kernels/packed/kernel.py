@@ -144,7 +144,7 @@ class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
         size = rounded_size(self.dot, self.op.block)
         shape = (rows.most, self.blocks * size)
         layout = spaced_rows(Layout.row_major(2), shape, self.dot.left)
-        rounded = layout.view(scratch.take(self.dot.left, layout.size(shape)), shape)
+        rounded = scratch.view(layout, self.dot.left, shape)
         with scratch.unless_held(rows.start, rows.size), loop(rows.size) as row, loop(self.blocks) as block:
             round_block(self.dot, weights, left.row(0, row) + block * self.op.block, rounded.at(row, 0) + block * size)
         return replace(left, row=lambda _, row: rounded.at(row, 0))

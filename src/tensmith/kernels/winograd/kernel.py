@@ -114,7 +114,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
         tiles = Tiles(geometry, region)
         inputs = self.input_planes(tiles, scratch)
         sums = planes(scratch, float32, geometry.positions, tiles.most, width, width)
-        held = scratch.unless_held(*(dim for span in (region[0], *region[2:]) for dim in (span.start, span.size)))
+        held = scratch.unless_region_held((region[0], *region[2:]))
         with held, tiles.each() as (tile, image, corner):
             self.transform_input(source, image, corner, inputs, tile, scratch)
         poison = Register(e.const(0, float32, self.lanes))

@@ -6,18 +6,20 @@ from tensmith.passes import (
     algebra,
     attention,
     borders,
+    branches,
     integers,
     joins,
     packing,
     reductions,
     requantization,
     siblings,
+    slices,
     tables,
     views,
 )
 from tensmith.target import Target
 
-_RULES = (*algebra.RULES, *attention.RULES, *views.RULES, *reductions.RULES, *borders.RULES, *joins.RULES)
+_RULES = [rule for module in (algebra, branches, attention, views, reductions, borders, joins) for rule in module.RULES]
 _MOST_ROUNDS = 6
 
 
@@ -31,8 +33,9 @@ def simplify(graph: Graph, target: Target | None = None) -> Graph:
         graph = rewrite(
             graph, [integers.release, integers.fill_words, requantization.requantize, *tables.rules(target)]
         )[0]
+    graph = slices.hoist_slices(graph)
     for _ in range(_MOST_ROUNDS):
-        graph, changed = rewrite(graph, _RULES)
+        graph, changed = rewrite(graph, [*_RULES, views.activation_rule(graph)])
         if not changed:
             break
     return rewrite(graph, [siblings.merging_rule(graph)])[0]

@@ -1,15 +1,53 @@
 """Puts views around products, or moves them, so that the fast kernels and their epilogues apply."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from tensmith import ops, sym
-from tensmith.graph import Kind, Value, apply
-from tensmith.graph.rewrite import Site
+from tensmith.dtypes import float32
+from tensmith.graph import Graph, Kind, Node, Value, apply
+from tensmith.graph.rewrite import Rule, Site
 from tensmith.ops.products import Matmul
-from tensmith.ops.views import Reshape, Transpose, inverse
-from tensmith.ops.windows import Conv
+from tensmith.ops.reductions import Softmax
+from tensmith.ops.views import Reshape, Slice, Transpose, inverse
+from tensmith.ops.windows import Conv, Pool
 
 _MOST_COPIES = 8  # more outputs than this fill enough lanes as a group
+_FEWEST_COLUMNS = 64  # that fill a register tile
+_MOVES = (Reshape, Transpose, Slice)
+
+
+def turn_product(site: Site) -> Value | None:
+    """matmul(transpose(x), w) -> transpose(matmul(transpose(w), x)), which mixes tokens where they lie"""
+    if not isinstance(site.op, Matmul) or not isinstance(site.inputs[0].op, Transpose):
+        return None
+    x, w = site.inputs
+    if w.data is None or w.rank != 2 or w.dtype != float32 or not sym.at_most(_FEWEST_COLUMNS, x.shape[-2]):
+        return None
+    if _innermost_axis(x) != x.rank - 2:
+        return None
+    return ops.swap_axes(apply(site.op, ops.swap_axes(w), ops.swap_axes(x)))
+
+
+def _innermost_axis(x: Value) -> int | None:
+    """The axis along which the kernel that `x` comes from leaves its elements side by side, if that can be told."""
+    path = [x]
+    while not isinstance((last := path[-1]).op, Matmul | Conv | Pool):
+        sources = [y for y in last.inputs if y.data is None and (y.shape == last.shape or len(last.inputs) == 1)]
+        if not (last.op and sources and (last.op.kind == Kind.ELEMENTWISE or isinstance(last.op, _MOVES))):
+            return None
+        path.append(sources[0])
+    axis = last.rank - 1 if isinstance(last.op, Matmul) else 1
+    for source, y in pairwise(reversed(path)):
+        if isinstance(y.op, Transpose):
+            axis = y.op.order.index(axis)
+        elif isinstance(y.op, Reshape):
+            after = sym.product(source.shape[axis + 1 :])
+            found = [at for at, n in enumerate(y.shape) if n != 1 and sym.product(y.shape[at + 1 :]) == after]
+            if not found:
+                return None
+            axis = found[0]
+    return axis
 
 
 def flatten_rows(site: Site) -> Value | None:
@@ -46,6 +84,44 @@ def sink_views(site: Site) -> Value | None:
     return None
 
 
+def sink_softmax(site: Site) -> Value | None:
+    """softmax(reshape(product)) -> reshape(softmax(product)), for attention whose heads join and leave the batch"""
+    if not isinstance(site.op, Softmax) or not isinstance((view := site.inputs[0]).op, Reshape):
+        return None
+    (source,) = view.inputs
+    if site.op.axis != view.rank - 1 or source.shape[-1:] != view.shape[-1:] or not _ends_epilogue(site, view):
+        return None
+    return apply(view.op, ops.softmax(source))
+
+
+def _activation(graph: Graph, view: Value) -> list[Node]:
+    """The nodes of a function of `view` alone, such as x * sigmoid(1.7 * x), if nothing else reads it."""
+    values, nodes = [view], list[Node]()
+    for value in values:
+        for user in graph.users[value]:
+            unary = user.op.kind == Kind.ELEMENTWISE and all(x in values or x.data is not None for x in user.inputs)
+            if unary and user not in nodes and user.output.shape == view.shape:
+                nodes.append(user)
+                values.append(user.output)
+    leaving = [x for x in values if x in graph.outputs or any(user not in nodes for user in graph.users[x])]
+    return nodes if leaving == values[-1:] else []
+
+
+def activation_rule(graph: Graph) -> Rule:
+    """f(view(product)) -> view(f(product)), where f takes several nodes that `sink_views` cannot move one by one"""
+    members: set[Node] = set()
+    for inner in graph.nested():
+        for view in (node.output for node in inner.nodes if isinstance(node.op, Reshape | Transpose)):
+            if len(inner.users[view]) > 1:
+                members.update(_activation(inner, view))
+
+    def sink(site: Site) -> Value | None:
+        views = [x for x in site.inputs if isinstance(x.op, Reshape | Transpose)] if site.node in members else []
+        return _below(site, views[0], site.inputs) if views and _ends_epilogue(site, views[0].inputs[0]) else None
+
+    return sink
+
+
 def _ends_epilogue(site: Site, value: Value, depth: int = 12) -> bool:
     """Whether `value` is a product's result, with only views and element-wise nodes since, and read nowhere else."""
     if value.op is None or depth == 0 or not site.sole_user_of(value):
@@ -75,4 +151,4 @@ def _undo(view: Value, x: Value) -> Value:
     return ops.reshape(ops.expand(x, view.shape), source.shape)
 
 
-RULES = (flatten_rows, repeat_channels, sink_views)
+RULES = (turn_product, flatten_rows, repeat_channels, sink_views, sink_softmax)

@@ -1,0 +1,81 @@
+"""Merges the parallel linear branches that networks such as RepVGG and MobileOne are trained with."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith import ops
+from tensmith.dtypes import Array, float32
+from tensmith.graph import Value, apply, constant
+from tensmith.graph.rewrite import Site
+from tensmith.ops.windows import Conv, Window
+from tensmith.passes.match import either_way, is_finite_constant
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """conv(source, weights) + bias. Without a `conv`, it is source * weights + bias, as a lone batch norm is."""
+
+    source: Value
+    conv: Conv | None
+    weights: Array
+    bias: Value | None
+
+
+def _is_per_channel(x: Value, like: Value) -> bool:
+    return (1,) * (like.rank - x.rank) + x.shape == (1, like.shape[1], *[1] * (like.rank - 2))
+
+
+def _branch(site: Site, y: Value, bias: Value | None = None) -> _Branch | None:
+    if not site.sole_user_of(y):
+        return None
+    if isinstance(y.op, Conv) and not y.op.fill and (weights := y.inputs[1].data) is not None:
+        return _Branch(y.inputs[0], y.op, weights, bias)
+    for x, scale in either_way(y, ops.mul):
+        if scale.data is not None and x.shape == y.shape and _is_per_channel(scale, y):
+            return _Branch(x, None, scale.data.ravel(), bias)
+    for x, shift in either_way(y, ops.add) if bias is None else ():
+        if is_finite_constant(shift) and x.shape == y.shape:
+            return _branch(site, x, shift)
+    return None
+
+
+def _as_weights(branch: _Branch, conv: Conv, shape: tuple[int, ...]) -> Array | None:
+    """The weights that make `conv` do what the branch does, if its window has all the taps for that."""
+    window, weights = conv.window, np.zeros(shape, np.float32)
+    own = branch.conv.window if branch.conv else Window.square(1, rank=len(window.size))
+    taps = []
+    for axis, dilation in enumerate(window.dilations):
+        gap, size = window.before[axis] - own.before[axis], own.size[axis]
+        if not isinstance(gap, int) or gap % dilation or not 0 <= gap // dilation <= window.size[axis] - size:
+            return None
+        if own.strides[axis] != window.strides[axis] or (size > 1 and own.dilations[axis] != dilation):
+            return None
+        taps.append(slice(gap // dilation, gap // dilation + size))
+    if branch.conv is None:
+        channels = np.arange(shape[0])
+        weights[(channels, channels % shape[1], *(tap.start for tap in taps))] = branch.weights
+    elif branch.conv.groups == conv.groups:
+        weights[(..., *taps)] = branch.weights
+    else:
+        return None
+    return weights
+
+
+def merge_branches(site: Site) -> Value | None:
+    """(conv(x, v) + a) + (conv(x, w) + b) -> conv(x, v + w) + (a + b), where one window lies within the other"""
+    for y, z in either_way(site, ops.add):
+        if y.dtype != float32 or y.rank < 3 or y.shape != z.shape or y is z:
+            return None
+        wide, other = _branch(site, y), _branch(site, z)
+        if not (wide and other and wide.conv and wide.source is other.source):
+            continue
+        extra = _as_weights(other, wide.conv, wide.weights.shape)
+        if extra is not None and np.isfinite(extra).all() and np.isfinite(wide.weights).all():
+            merged = apply(wide.conv, wide.source, constant(wide.weights + extra))
+            bias = ops.add(wide.bias, other.bias) if wide.bias and other.bias else wide.bias or other.bias
+            return ops.add(merged, bias) if bias else merged
+    return None
+
+
+RULES = (merge_branches,)

@@ -96,6 +96,7 @@ def test_bfloat16_tensors_pass_and_gradients_are_not_dropped():
         (Function(lambda x: x if x.sum() > 0 else -x), randn(3), "cannot trace"),
         (nn.ReLU(), None, "example_inputs"),
         (nn.ReLU(), {"y": randn(3)}, "does not fit"),
+        (torch.jit.ScriptModule(), randn(3), "TorchScript"),
         ("missing.pt2", None, "cannot read"),
     ],
 )

@@ -44,6 +44,8 @@ def _load(path: Any) -> ExportedProgram:
 
 
 def _export(module: torch.nn.Module, examples: Any, shapes: Shapes) -> ExportedProgram:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError("TorchScript cannot be traced: compile the module that it was made from, or export it to ONNX")
     if examples is None:
         raise InputError("a PyTorch module has to be traced: give example_inputs=, by position or by name")
     positional = examples if isinstance(examples, Sequence) else [examples]

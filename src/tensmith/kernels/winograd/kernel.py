@@ -202,7 +202,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
                 total.set(place.load(lanes))
         with loop(self.block) as k:
             if ahead:
-                ahead.request(k, 1)
+                ahead(k, 1)
             window, width = [(weights + (k * taps + tap) * lanes).load(lanes) for tap in range(taps)], geometry.taps[-1]
             row = [times((down.weights[line],), window[j::width])[0] for j in range(width)]
             for (position, tile), weight in zip(tiles.items(), times(across.weights, row), strict=True):

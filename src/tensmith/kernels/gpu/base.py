@@ -20,7 +20,7 @@ def gpu_of(target: Target) -> Gpu:
 
 
 def fixed(sizes: Iterable[Dim]) -> tuple[int, ...]:
-    """The planner lets no open size reach a GPU."""
+    """The sizes as integers. The planner lets no open size reach a GPU."""
     return cast(tuple[int, ...], tuple(sizes))
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tensmith import sym
+from tensmith.compute.regions import named
 from tensmith.compute.teams import Share, share_of
 from tensmith.compute.tensor import Tensor, unflatten
 from tensmith.compute.view import Layout, View
@@ -65,7 +66,7 @@ class Contraction:
 class _Block:
     def __init__(self, product: Contraction, number: Dim, output: Callable[[Dim], EarlyOutput]) -> None:
         self.product, self.tiles = product, (tiles := product.tiles)
-        self.batch, row, column, split = map(_named, unflatten(number, tiles.grid), tiles.grid)
+        self.batch, row, column, split = map(named, unflatten(number, tiles.grid), tiles.grid)
         self.top, self.first, self.start = row * tiles.height, column * tiles.width, split * tiles.steps * tiles.depth
         self.output, self.thread = output(split), b.thread_index(tiles.threads)
         self.memory = b.shared(float32, tiles.shared_words)
@@ -160,11 +161,3 @@ class _Block:
                 reduce(operator.add, parts),
                 e.less(self.top + row, sizes.rows) & e.less(self.first + column, sizes.columns),
             )
-
-
-def _named(digit: Dim, count: int) -> Dim:
-    """As a symbol of its own, whose bounds are exact."""
-    if count == 1:
-        return 0
-    b.bind(symbol := sym.fresh_symbol("tile", 0, count - 1), e.as_expr(digit))
-    return symbol

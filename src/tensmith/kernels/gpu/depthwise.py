@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import cache, partial
 from itertools import product
 
 from tensmith import sym
@@ -102,7 +101,7 @@ class ThreadedWindow(GpuKernel[Conv | Pool, WindowConfig]):
 
         @cache
         def seen(position: Shape) -> Expr:
-            inside = reduce(operator.and_, (e.in_range(i, 0, n) for i, n in zip(position, x.shape[2:], strict=True)))
+            inside = e.all_of(e.in_range(i, 0, n) for i, n in zip(position, x.shape[2:], strict=True))
             return where(inside, partial(read, x, (*first[:2], *position), 1 if lanes > 1 else None, lanes), neutral)
 
         output = EarlyOutput(self.problem.output, operands.epilogue, operands.outputs[0])

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
-from functools import reduce
 
 import numpy as np
 
@@ -176,7 +174,7 @@ class TiledConv(TiledProduct[Conv]):
             position = window.position(output, tap)
             edges = zip(position, left.shape[2:], window.before, window.after, strict=True)
             inside = (e.in_range(i, 0, size) for i, size, *padding in edges if padding != [0, 0])
-            return (image, group * channels + channel, *position), reduce(operator.and_, inside, e.TRUE)
+            return (image, group * channels + channel, *position), e.all_of(inside)
 
         def in_right(group: Dim, k: Dim, column: Dim) -> tuple[Shape, e.Expr]:
             *tap, channel = unflatten(k, (*window.size, channels))

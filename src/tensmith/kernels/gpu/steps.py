@@ -34,7 +34,7 @@ class Step:
         self._sums = [[b.Register(e.const(0, float32, self.lanes)) for _ in self.columns] for _ in self.rows]
 
     def _place(self, thread: Dim) -> None:
-        """From the thread's number in its slice."""
+        """Sets `rows` and `columns` from the thread's number in its slice."""
         raise NotImplementedError
 
     def _add(self, sums: list[list[Expr]], left: Pointer, right: Pointer, k: Dim) -> None:

@@ -56,7 +56,7 @@ class Tiles:
 
     @cached_property
     def depth(self) -> int:
-        """Of a whole stage."""
+        """The length of the sum in one stage, for all slices together."""
         return self.config.depth * self.config.slices
 
     @cached_property
@@ -96,7 +96,7 @@ class Tiles:
 
     @cached_property
     def right_words(self) -> int:
-        """Of one stage."""
+        """The words of the right operand in one stage."""
         return self.depth * self.right_pitch // (2 if self.tensor_cores else 1)
 
     @cached_property
@@ -128,7 +128,7 @@ class Tiles:
 
 
 def quad_pitch(length: int) -> int:
-    """For rows of whole quads in shared memory. An odd number of quads puts neighbouring rows into different banks."""
+    """The pitch for rows of whole quads in shared memory. An odd number of quads puts neighbours in different banks."""
     return length + QUAD - length % (2 * QUAD)
 
 

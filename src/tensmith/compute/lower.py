@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import product
 
+import numpy as np
+
 from tensmith import sym
 from tensmith.compute.formula import Formula
 from tensmith.compute.tensor import Check, Combine, Guard, Read, Reduce, Tensor, identity, lookups_in
@@ -16,7 +18,7 @@ from tensmith.dtypes import DType, int32, int64
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, index_from, loop, return_, when
 from tensmith.loops.expr import Apply, Expr, Index, operands, postorder
-from tensmith.loops.vectors import across_lanes, lane_mask, load_strided, store_strided, vector_steps
+from tensmith.loops.vectors import across_lanes, lane_mask, load_picked, load_strided, store_strided, vector_steps
 from tensmith.sym import Dim, Symbol
 
 _UNROLLED_TERMS = 8
@@ -37,12 +39,13 @@ class Scope:
     mask: Expr | None = None
     held: Mapping[Expr, Place] = field(default_factory=dict)  # values to load, where they would be computed
     terms: Mapping[Expr, Place] = field(default_factory=dict)  # where a reduction leaves its terms
+    folded: int = 0  # the lanes in use, if they run along two axes; the mask then leaves out only the last ones
 
     def at(self, indices: Mapping[Symbol, Dim]) -> Scope:
         return replace(self, bound={**self.bound, **indices}, values=self.values.new_child())
 
     def vector(self, axis: Symbol, start: Dim, lanes: int, active: Dim) -> Scope:
-        inner = self.at({axis: start + _lane(lanes)})
+        inner = self.at({axis: start + lane_number(lanes)})
         return replace(inner, along=axis, lanes=lanes, mask=lane_mask(active, lanes))
 
     def hoist(self, root: Expr, loops: Sequence[Symbol]) -> None:
@@ -59,8 +62,14 @@ class Scope:
     def _load(self, base: Pointer, offset: Dim) -> Expr:
         first, stride = self._address(base, offset)
         if isinstance(stride, Expr):
+            if self.folded and (offsets := lane_offsets(self._split(offset)[1], self.lanes, self.folded)):
+                return load_picked(first, offsets, self.lanes, self.mask)
             return first.load(self.lanes, self.mask, stride)
         return load_strided(first, stride, self.lanes, self.mask)
+
+    def place(self, base: Pointer, offset: Dim) -> Pointer:
+        """The part of an address that all lanes share."""
+        return base + self._split(offset)[0]
 
     def store(self, base: Pointer, offset: Dim, value: Expr) -> None:
         first, stride = self._address(base, offset)
@@ -102,7 +111,7 @@ class Scope:
             if (value := self.value(symbol.source)).lanes == 1:
                 bound[symbol] = index_from(value, symbol.first, symbol.last)
         dim = sym.substitute(dim, bound)
-        per_lane = {_lane(self.lanes), *lookups_in(dim)}
+        per_lane = {lane_number(self.lanes), *lookups_in(dim)}
         terms = dim.ordered if isinstance(dim, sym.Sym) else []
         varying: Dim = sum(sym.product(m) * factor for m, factor in terms if not per_lane.isdisjoint(sym.free(*m)))
         return dim - varying, varying
@@ -110,14 +119,14 @@ class Scope:
     def _address(self, base: Pointer, offset: Dim) -> tuple[Pointer, Dim | Expr]:
         """A pointer, and either the stride of the lanes from it or each lane's own offset."""
         shared, varying = self._split(offset)
-        stride = None if lookups_in(varying) else sym.stride(varying, _lane(self.lanes))
+        stride = None if lookups_in(varying) else sym.stride(varying, lane_number(self.lanes))
         return base + shared, self._per_lane(varying) if stride is None else stride
 
     def _per_lane(self, dim: Dim) -> Expr:
         dtype = int32 if _fits_int32(dim) else int64  # twice the lanes to a register, and division that vectorises
 
         def value_of(symbol: Symbol) -> Expr:
-            if symbol is _lane(self.lanes):
+            if symbol is lane_number(self.lanes):
                 return e.const(tuple(range(self.lanes)), dtype)
             return e.cast(self.value(symbol.source) if isinstance(symbol.source, Expr) else symbol, dtype)
 
@@ -204,8 +213,15 @@ def widest_run(formula: Formula, axis: Symbol, lanes: int) -> int:
     return next((width for width in options if -extent % width <= extent // 8), lanes)
 
 
-def _lane(lanes: int) -> Symbol:
+def lane_number(lanes: int) -> Symbol:
     return sym.symbol("lane", 0, lanes - 1, Scope)
+
+
+def lane_offsets(dim: Dim, lanes: int, count: int) -> list[int] | None:
+    """Its values in the first `count` lanes, if it depends on nothing else."""
+    if not sym.free(dim) <= {lane_number(lanes)}:
+        return None
+    return [int(x) for x in np.broadcast_to(sym.evaluate(dim, lambda _: np.arange(count)), count)]
 
 
 def _fits_int32(dim: Dim) -> bool:

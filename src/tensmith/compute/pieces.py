@@ -114,9 +114,9 @@ class Piecewise:
             part, filled = tuple(map(_overlap, region, box)), TRUE
             for span in part:
                 filled = filled & less(0, span.size)
-            schedule = Schedule(tensor, output, self.lanes, tuple(span.most for span in part))
+            schedule = Schedule(tensor, output, self.lanes, part)
             with when(filled):
-                schedule.compute(schedule.merged(part))
+                schedule.compute(schedule.region)
 
 
 def _overlap(tile: Span, box: Span) -> Span:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tensmith import sym
+from tensmith.compute.folding import Fold
 from tensmith.compute.formula import Formula, access_cost, operation_cost
 from tensmith.compute.lower import Scope, widest_run
 from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
@@ -19,8 +20,10 @@ from tensmith.dtypes import float32
 from tensmith.loops.builder import Pointer, bind, local, loop, otherwise, when
 from tensmith.loops.expr import Expr, as_expr, in_range
 from tensmith.loops.vectors import lane_mask, transposed, vector_steps
-from tensmith.sym import Dim, Shape, Symbol
+from tensmith.sym import Dim, Symbol
 
+_TURNED_RUN = 512  # elements that a task stores side by side, when it transposes
+_UNCACHED, _AHEAD = 1 << 20, 3  # elements, and squares
 _MANY_VECTORS = 32  # of results: enough for several tasks, even at four vectors each
 
 
@@ -30,12 +33,15 @@ class Schedule:
     Whatever does not change with the inner loops is computed before them, so a softmax or a normalisation finds its
     row's statistics once.
 
-    `part` is the shape of the regions to be computed. `runs` promises that each is one run of the output's elements,
-    which lets axes merge.
+    It computes `region`, or any tile of the whole tensor. `runs` promises that this is one run of the output's
+    elements, which lets axes merge.
     """
 
-    def __init__(self, tensor: Tensor, output: View, lanes: int, part: Shape | None = None, runs: bool = True) -> None:
-        self.formula = formula = Formula(tensor, part)
+    def __init__(
+        self, tensor: Tensor, output: View, lanes: int, region: Region | None = None, runs: bool = True
+    ) -> None:
+        region = region or whole(tensor.shape)
+        self.formula = formula = Formula(tensor, tuple(span.most for span in region))
         self.output, self.native_lanes = output, lanes
         self.offset = output.offset_of(index_of(formula.axes))
         self.reduced = frozenset[Symbol]().union(*(formula.uses[x] for x in formula.reductions))
@@ -43,9 +49,14 @@ class Schedule:
         self._merges = formula.merge(self.order, self.offset) if runs else []
         for x in formula.reductions if runs else ():
             formula.merge(x.axes)
-        self.region = self.merged(whole(tensor.shape))
+        self.region = self._merged(region)
         self.along = min([None, *reversed(formula.vectorisable(self.order))], key=self._cost)
         self.across, self.turned = self._transposition(self.along)
+        self._fold = Fold.find(formula, self.order, self.region, self.offset, lanes)
+        if self._fold and self._fold.cost() < self._cost(self.along):
+            self.along, self.across = self._fold.inner, None
+        else:
+            self._fold = None
         self._runs = runs
         self._row, self._statistics = self._short_rows()
         self._repeated = repeated_terms(formula, self.along) if self.along and formula.reductions else None
@@ -60,12 +71,13 @@ class Schedule:
         return row if statistics else None, statistics
 
     def cost(self) -> float:
-        return self._cost(self.along)
+        return self._fold.cost() if self._fold else self._cost(self.along)
 
     def _cost(self, along: Symbol | None) -> float:
         formula, lanes, store = self.formula, self.native_lanes, 1.0
         if along is not None:
-            store = formula.share_of_vector(along, lanes) * access_cost(sym.stride(self.offset, along), lanes)
+            adjacent = sym.stride(self.offset, along) == 1  # any other store is a scatter
+            store = formula.share_of_vector(along, lanes) * access_cost(1 if adjacent else None, lanes)
         computing = formula.vector_cost(formula.root, along, lanes, self._transposition(along)[1])
         return computing + formula.runs(formula.axes) * store
 
@@ -81,7 +93,7 @@ class Schedule:
                 return axis, turned
         return None, []
 
-    def merged(self, region: Region) -> Region:
+    def _merged(self, region: Region) -> Region:
         """A run of elements, as the loops over merged axes cover it."""
         spans = dict(zip(self.formula.axes, region, strict=True))
         for outer, inner in self._merges:
@@ -99,12 +111,16 @@ class Schedule:
         each = max(1, sum(operation_cost(x) for x, axes in inner.items() if not axes))
         reducing = sum(operation_cost(x) * formula.runs(axes) for x, axes in inner.items() if axes)
         inside = each * sym.product(sizes[axis] for axis in shared) + reducing
-        for axis in reversed(self.order):
+        for axis in reversed(self._loops() if self.across else self.order):
             granule = self._width if axis in (self.along, self.across, self._row) else 1
+            granule = self._fold.rows if self._fold and axis is self._fold.outer else granule
+            room = work // (inside or 1)
+            if self.across and axis is self.along:  # the reads need runs too
+                room, sizes[axis] = sym.minimum(room, _TURNED_RUN), sym.minimum(sizes[axis], _TURNED_RUN)
             if axis in shared:
                 cuts[axis] = Cut()
             else:
-                cuts[axis] = Cut(sym.maximum(work // (inside or 1), granule), granule)
+                cuts[axis] = Cut(sym.maximum(room, granule), granule)
                 inside = inside * sizes[axis]
         return Tiling(tuple(cuts[axis] for axis in formula.axes), tuple(map(formula.axes.index, self.order)))
 
@@ -120,15 +136,19 @@ class Schedule:
         dense = all(formula.stride(x, along) in (0, 1) for x in (self.offset, *formula.offsets.values()))
         return max(lanes, full) if dense and formula.extent(along) >= 2 * full else lanes
 
+    def _loops(self) -> list[Symbol]:
+        """Two axes that a square or a folded vector covers go inside the others."""
+        second = self._fold.outer if self._fold else self.across
+        last = [second, self.along] if second and self.along else []
+        return [axis for axis in self.order if axis not in last] + last
+
     def compute(self, region: Region) -> None:
         spans = dict(zip(self.formula.axes, region, strict=True))
-        squares = [self.along, self.across] if self.along and self.across else []
-        order = [axis for axis in self.order if axis not in squares] + squares[::-1]
         scope, along = Scope(self.formula, self.native_lanes), self.along
         if self._repeated and along and not self._row and spans[along].size == along.last + 1:
             fits = self._repeated[0].dtype == self.output.dtype and sym.stride(self.offset, along) == 1
             scope = self._keeping_terms(scope, self.output.base, self.offset) if fits else scope
-        self._nest(scope, order, spans)
+        self._nest(scope, self._loops(), spans)
 
     def _keeping_terms(self, scope: Scope, base: Pointer, offset: Dim) -> Scope:
         """A softmax finds its exponentials once, and leaves them here until it knows their sum."""
@@ -145,6 +165,9 @@ class Schedule:
         axis, span = axes[0], spans[axes[0]]
         if axis is self.across and self.along:
             self._squares(scope, axis, self.along, spans)
+        elif self._fold and axis is self._fold.outer:
+            for vector in self._fold.vectors(scope, span, spans[self._fold.inner].start):
+                self._nest(vector, [], spans)
         elif axis is self.along:
             for start, active in vector_steps(span.size, self._width):
                 for first in self._inside_and_out(axis, span.start + start, active):
@@ -195,6 +218,8 @@ class Schedule:
                 inner = scope.at({across: corner[across] + row}).vector(along, corner[along], lanes, sizes[along])
                 inner.values.update({x: (square + row * lanes).load(lanes) for x, square in squares.items()})
                 self._nest(inner, [], spans)
+                if self.formula.runs(self.formula.axes) >= _UNCACHED:  # the hardware does not follow so many rows
+                    (inner.place(self.output.base, self.offset) + _AHEAD * lanes).prefetch(1)
 
     def _turn(
         self, scope: Scope, x: Read, corner: dict[Symbol, Dim], sizes: dict[Symbol, Dim], along: Symbol, across: Symbol
@@ -235,4 +260,4 @@ def axes_by_spacing(offset: Dim, axes: Sequence[Symbol]) -> tuple[int, ...]:
 
 def fill(tensor: Tensor, output: View, region: Region, lanes: int) -> None:
     """Computes a region of `tensor` into `output`."""
-    Schedule(tensor, output, lanes, tuple(span.most for span in region), runs=False).compute(region)
+    Schedule(tensor, output, lanes, region, runs=False).compute(region)

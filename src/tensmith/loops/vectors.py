@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tensmith import sym
 from tensmith.dtypes import bool_, int32, int64
 from tensmith.loops.builder import Pointer, loop, when
-from tensmith.loops.expr import Expr, apply, cast, const, equal, less, select, shuffle, splat
+from tensmith.loops.expr import FALSE, TRUE, Expr, apply, cast, const, equal, less, select, shuffle, splat
 from tensmith.sym import Dim
 
 _SHUFFLED_STRIDE = 4  # up to here, loading whole vectors and picking lanes beats a gather
@@ -41,16 +41,40 @@ def load_strided(first: Pointer, stride: Dim, lanes: int, mask: Expr | None) -> 
     """A stride of 0 gives a scalar."""
     if stride in (0, 1):
         return first.load(lanes, mask) if stride == 1 else first.load()
-    everywhere = splat(const(True, bool_), lanes) if mask is None else mask
     if sym.interval(stride) == (0, 1):  # an operand that may or may not be broadcast
+        everywhere = splat(TRUE, lanes) if mask is None else mask
         return select(equal(stride, 1), first.load(lanes, everywhere & equal(stride, 1)), first.load())
     if isinstance(stride, int) and abs(stride) <= _SHUFFLED_STRIDE:
         low = min(0, stride * (lanes - 1))
         picks = [lane * stride - low for lane in range(lanes)]
-        wanted = [picks.index(i) if i in picks else lanes for i in range(lanes * abs(stride))]
-        wide = (first + low).load(len(wanted), shuffle(everywhere, splat(const(False, bool_), lanes), wanted))
+        wide = (first + low).load(lanes * abs(stride), _wanted(picks, range(lanes * abs(stride)), lanes, mask))
         return shuffle(wide, wide, picks)
     return first.load(lanes, mask, _spread(stride, lanes))
+
+
+def windows(offsets: Sequence[int], lanes: int) -> list[int]:
+    """Where the fewest whole vectors start that cover the offsets."""
+    starts: list[int] = []
+    for offset in sorted(offsets):
+        if not starts or offset >= starts[-1] + lanes:
+            starts.append(offset)
+    return starts
+
+
+def load_picked(first: Pointer, offsets: list[int], lanes: int, mask: Expr | None) -> Expr:
+    """A gather from known offsets, as loads and shuffles. The mask may leave out only the last lanes."""
+    result = splat(const(0, first.dtype), lanes)
+    for start in windows(offsets, lanes):
+        window = (first + start).load(lanes, _wanted(offsets, range(start, start + lanes), lanes, mask))
+        places = {lane: lanes + offset - start for lane, offset in enumerate(offsets) if 0 <= offset - start < lanes}
+        result = shuffle(result, window, [places.get(lane, lane) for lane in range(lanes)])
+    return result
+
+
+def _wanted(offsets: list[int], loaded: range, lanes: int, mask: Expr | None) -> Expr:
+    """Which of the loaded elements some lane within the mask takes."""
+    picks = [offsets.index(i) if i in offsets else lanes for i in loaded]
+    return shuffle(splat(TRUE, lanes) if mask is None else mask, splat(FALSE, lanes), picks)
 
 
 def store_strided(first: Pointer, stride: Dim, value: Expr, mask: Expr | None) -> None:

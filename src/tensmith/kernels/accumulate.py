@@ -14,9 +14,8 @@ from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.cumulative import Accumulate
 from tensmith.sym import Dim
 
-_STRIP = 4096  # bytes of a row. Each step jumps a whole row, and the prefetcher needs a run to catch up
-_TASKS = 4  # for each core, unless that would make the strips shorter than _LEAST_STRIP
-_LEAST_STRIP = 1024
+# Bytes of a row. Threads whose strips share a page slow each other down, as each prefetches the other's lines.
+_STRIP = 8192
 _OVERLAPPED = 4  # vectors of a row take about as long as one step that waits for the last
 
 
@@ -33,7 +32,7 @@ class AccumulateKernel(Rowwise[Accumulate]):
         def scan(number: Dim, scratch: Scratch) -> None:
             line, strip = (index_from(as_expr(i), 0, n - 1) for i, n in zip(unflatten(number, grid), grid, strict=True))
             span, totals = cut.piece(columns, strip), local(x.dtype, width // lanes, lanes)
-            with loop(width // lanes) as vector:
+            with loop(sym.ceil_div(span.size, lanes)) as vector:
                 (totals + vector * lanes).store(splat(as_expr(identity(op.combine, x.dtype), x.dtype), lanes))
             with loop(length) as step:
                 for start, active in vector_steps(span.size, lanes) if width > lanes else [(0, span.size)]:
@@ -43,12 +42,13 @@ class AccumulateKernel(Rowwise[Accumulate]):
                     (totals + start).store(after)
                     output.at(*index).store(before if op.exclusive else after, lane_mask(active, lanes))
 
-        yield for_each_row(sym.product(grid), length * max(width // lanes // _OVERLAPPED, 1), scan)
+        yield for_each_row(
+            sym.product(grid), length * sym.maximum(sym.minimum(inner, width) // (lanes * _OVERLAPPED), 1), scan
+        )
 
     def _strip(self, lanes: int) -> int:
         """How many neighbouring lines a task takes: a whole number of vectors."""
-        (outer, _, inner), size = map(self.problem.likely, self.problem.output.shape), self.problem.output.dtype.size
+        output = self.problem.output
         if lanes == 1 or self.target.gpu:
             return lanes
-        shared = max(outer * inner // (_TASKS * self.target.cores), _LEAST_STRIP // size)
-        return -(-min(inner, shared, _STRIP // size) // lanes) * lanes
+        return -(-min(sym.interval(output.shape[2])[1], _STRIP // output.dtype.size) // lanes) * lanes

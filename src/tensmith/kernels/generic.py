@@ -1,16 +1,16 @@
 """The kernel that every operator with an index expression has."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from tensmith.compute.digits import split_last_axis
 from tensmith.compute.pieces import Piecewise, find_pieces
 from tensmith.compute.schedule import Schedule
 from tensmith.compute.tensor import Tensor
-from tensmith.compute.view import View
+from tensmith.compute.view import Layout, View
 from tensmith.dispatch.overrides import generic_func
 from tensmith.dtypes import float32
-from tensmith.graph import Kind, Op
+from tensmith.graph import Kind, Op, TensorType
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Scratch, Space, require
 from tensmith.sym import Dim
 from tensmith.target import Target
@@ -61,6 +61,15 @@ def computing(tensor: Tensor, output: View, target: Target, work: int = _TASK_WO
     if 0 in tensor.shape:
         return Launch(0, lambda task, scratch: None)
     return generic_launch.for_target(target)(tensor, output, target, work)
+
+
+def lined_up(tensor: Tensor, layout: Layout, operands: Operands, target: Target) -> Generator[Launch, None, Tensor]:
+    """`tensor` with the layout's innermost axis side by side. Unless it is stored so, a launch copies it first."""
+    if (stored := View.behind(tensor)) and stored.is_dense_along(layout.order[-1]):
+        return tensor
+    copy = layout.view(operands.temporary(TensorType(tensor.dtype, tensor.shape)).base, tensor.shape)
+    yield computing(tensor, copy, target)
+    return copy.tensor()
 
 
 @generic_func

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from tensmith.compute.view import Layout, View
-from tensmith.graph import TensorType
+from tensmith.compute.view import Layout
 from tensmith.kernels.base import Kernel, Launch, NoKnobs, Operands, Problem
-from tensmith.kernels.generic import computing
+from tensmith.kernels.generic import computing, lined_up
 from tensmith.ops.detection import OverRegions
 from tensmith.ops.warping import GridSample
 
@@ -31,10 +30,6 @@ class SamplingKernel(Kernel[Sampler, NoKnobs]):
 
     def launches(self, operands: Operands) -> Iterator[Launch]:
         image, *others = operands.inputs
-        if not ((stored := View.behind(image)) and stored.is_dense_along(1)):
-            room = operands.temporary(TensorType(image.dtype, image.shape))
-            turned = Layout.channels_last(len(image.shape)).view(room.base, image.shape)
-            yield computing(image, turned, self.target)
-            image = turned.tensor()
+        image = yield from lined_up(image, Layout.channels_last(len(image.shape)), operands, self.target)
         result = operands.epilogue(self.op.tensor(self.problem.output, image, *others))
         yield computing(result, operands.outputs[0], self.target)

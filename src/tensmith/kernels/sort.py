@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from tensmith.compute.lower import read
+from tensmith.compute.view import Layout
 from tensmith.kernels.base import Launch, Operands, Scratch
+from tensmith.kernels.generic import lined_up
 from tensmith.kernels.heap import Heap, keys_below
 from tensmith.kernels.rowwise import Rowwise, for_each_row
 from tensmith.loops.builder import Register, loop, when
@@ -17,6 +19,8 @@ class SmallestKernel(Rowwise[Smallest]):
 
     def launches(self, operands: Operands) -> Iterator[Launch]:
         (keys,), (output,), count = operands.inputs, operands.outputs, self.op.count
+        if not self.target.gpu:
+            keys = yield from lined_up(keys, Layout.row_major(2), operands, self.target)
 
         def select(row: Dim, scratch: Scratch) -> None:
             heap = Heap(scratch, keys.dtype, count)

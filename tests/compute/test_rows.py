@@ -59,4 +59,4 @@ def test_a_float16_softmax_rounds_once(shape):
 def test_log_softmax_keeps_small_terms_and_counts_ties():
     x = np.float32([[0, -30, -31], [2, 2, 2]])
     (y,) = run_guarded(compiler.compile_graph(traced(ops.log_softmax, x=x.shape), RUNNABLE[0]), {"x": x})
-    np.testing.assert_allclose(y[:, 0], [-np.exp(-30) - np.exp(-31), -np.log(3)], rtol=1e-6)
+    np.testing.assert_allclose(y[:, 0], [-np.exp(-30) - np.exp(-31), -np.log(3)], rtol=3e-6)

@@ -79,10 +79,14 @@ def plain_matmul(case):
     return _followed(case, lambda: twins.matmul(a, case.weight(shape)))
 
 
-def plain_conv(case):
+def plain_conv(case, outputs=twins.SIZES):
     window, channels = _window(case, case.pick([1, 2, 2, 2, 3])), case.pick(twins.SIZES)
-    x, shape = _image(case, channels, window, t.float32), [case.pick(twins.SIZES), channels, *window.size]
+    x, shape = _image(case, channels, window, t.float32), [case.pick(outputs), channels, *window.size]
     return _followed(case, lambda: twins.conv(x, case.weight(shape), window))
+
+
+def thin(case):
+    return plain_conv(case, outputs=[1, 1, 2, 3, 4, 8])
 
 
 def depthwise(case):
@@ -90,6 +94,13 @@ def depthwise(case):
     dtype = case.pick([*_FLOATS, t.int32])
     x = _image(case, channels, window, dtype)
     return _followed(case, lambda: twins.conv(x, case.weight([channels, 1, *window.size], dtype), window, channels))
+
+
+def grouped(case):
+    window, groups = _window(case, case.pick([1, 2, 2, 2, 3])), case.pick([2, 3, 5, 8, 17])
+    inputs, outputs = (case.pick([1, 2, 2, 3, 4, 4, 6, 8]) for _ in range(2))
+    x, shape = _image(case, groups * inputs, window, t.float32), [groups * outputs, inputs, *window.size]
+    return _followed(case, lambda: twins.conv(x, case.weight(shape), window, groups))
 
 
 def pool(case):

@@ -16,6 +16,8 @@ KINDS = [
     (cases.winograd, "winograd", 12),
     (cases.depthwise, "depthwise", 8),
     (cases.pool, "depthwise", 8),
+    (cases.grouped, "grouped", 8),
+    (cases.thin, "thin", 6),
     (cases.depthwise, "planar", 6),
     (cases.pool, "planar", 6),
     (cases.attention, "attention", 12),

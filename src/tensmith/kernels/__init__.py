@@ -16,6 +16,7 @@ from tensmith.kernels.determinant import DeterminantKernel
 from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.gpu import GPU_KERNELS
+from tensmith.kernels.grouped import GroupedKernel
 from tensmith.kernels.matmul import MatmulKernel
 from tensmith.kernels.narrow import NARROW_KERNELS
 from tensmith.kernels.nonzero import NonZeroKernel
@@ -28,6 +29,7 @@ from tensmith.kernels.sampling import SamplingKernel
 from tensmith.kernels.scatter import ScatterKernel
 from tensmith.kernels.sort import SmallestKernel
 from tensmith.kernels.suppress import SuppressKernel
+from tensmith.kernels.thin import ThinKernel
 from tensmith.kernels.winograd import WinogradKernel
 
 KERNELS: list[type[Kernel[Any, Any]]] = [
@@ -42,6 +44,8 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
     *NARROW_KERNELS,
     AttentionKernel,
     DepthwiseKernel,
+    GroupedKernel,
+    ThinKernel,
     PlanarKernel,
     NonZeroKernel,
     AccumulateKernel,
@@ -67,7 +71,9 @@ def _able(problem: Problem[Any]) -> dict[str, type[Kernel[Any, Any]]]:
     op, target = problem.op, problem.target
     offered = op.kernels() if isinstance(op, UserOp) else [*KERNELS, *REGISTERED.get(op.name, {}).values()]
     able: dict[str, type[Kernel[Any, Any]]] = {}
-    for kernel in sorted((x for x in offered if isinstance(op, x.runs)), key=lambda kernel: -specificity(kernel.keys, target)):
+    for kernel in sorted(
+        (x for x in offered if isinstance(op, x.runs)), key=lambda kernel: -specificity(kernel.keys, target)
+    ):
         for_target = not kernel.keys or specificity(kernel.keys, target)
         if for_target and kernel.name not in able and kernel.accepts(problem):
             able[kernel.name] = kernel

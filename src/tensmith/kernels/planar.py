@@ -1,22 +1,32 @@
 """Depthwise convolution and pooling with lanes along the rows of each channel, as the caller's images lie.
 
-It is the operator's own definition on a staged region. That holds the padding, so no tap needs a test.
+The staged region holds the padding, so no tap needs a test.
 """
 
 import math
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from tensmith.compute.regions import Cut, Region, Tiling
+from tensmith.compute.lower import read
+from tensmith.compute.regions import Cut, Region, Tiling, each_index
 from tensmith.compute.schedule import fill
+from tensmith.compute.tensor import unflatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import float32
-from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
+from tensmith.kernels.base import Launch, Operands, Problem, Scratch, Space, require
 from tensmith.kernels.output import Output
+from tensmith.kernels.sliding import WIDEST, Run, runs, start_totals
 from tensmith.kernels.windowed import WindowedKernel, evenly_spaced, image_tiling
-from tensmith.ops.windows import Conv, Pool
-from tensmith.sym import Shape
+from tensmith.loops import expr as e
+from tensmith.loops.expr import Expr
+from tensmith.loops.vectors import lane_mask, load_strided, vector_steps
+from tensmith.ops.windows import Conv, Pool, Window
+from tensmith.sym import Dim, Shape
 
-_LONGEST_MAXIMUM = 9  # taps; each comparison waits for the one before
+_RUN = 8  # rows of outputs in registers
+_SHUFFLED = 4  # the longest stride that is loaded without a gather
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,9 @@ class PlanarKernel(WindowedKernel[Conv | Pool, PlanarConfig]):
     def competes(cls, problem: Problem[Conv | Pool]) -> bool:
         """Where channels would not fill the lanes, or would have to be moved last and back again."""
         lanes, (_, channels, *_, width) = problem.target.lanes(float32), map(problem.likely, problem.output.shape)
-        op, fills_lanes = problem.op, 2 * width > lanes and problem.op.window.strides[-1] <= 4
-        waits = isinstance(op, Pool) and op.combine == "max" and op.window.taps > _LONGEST_MAXIMUM
-        return fills_lanes and (4 * channels < lanes or (problem.row_major and not waits))
+        op, stride = problem.op, problem.op.window.strides[-1]
+        fills_lanes = 2 * width > lanes if stride <= _SHUFFLED else isinstance(op, Pool)
+        return fills_lanes and (4 * channels < lanes or problem.row_major)
 
     @classmethod
     def preference(cls, problem: Problem[Conv | Pool]) -> int:
@@ -72,10 +82,60 @@ class PlanarKernel(WindowedKernel[Conv | Pool, PlanarConfig]):
     def staging_layout(self, source: View | None, shape: Shape) -> Layout:
         return Layout.row_major(len(shape))
 
+    def launches(self, operands: Operands) -> Iterator[Launch]:
+        """A pool is taken down the columns as it is staged, where loads are plain, and only then along the rows."""
+        op, (x, *_) = self.op, operands.inputs
+        if not isinstance(op, Pool) or op.window.taps == op.window.size[-1] or op.window.strides[-1] == 1:
+            yield from super().launches(operands)
+            return
+        last = len(op.window.size) - 1
+        down, along = (replace(op, window=_only(op.window, axes)) for axes in (range(last), [last]))
+        between = down.infer(self.problem.inputs[0])
+        rest = PlanarKernel(replace(self.problem, op=along, inputs=(between,)), self.config)
+        yield from rest.launches(replace(operands, inputs=[down.tensor(between, x)]))
+
     def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
-        window, (batch, channels, *space) = self.op.window, source.shape
+        window = self.op.window
+        if len(window.size) > 1 and window.strides[-1] <= _SHUFFLED and max(window.size[-2:]) <= WIDEST:
+            self._slide_down(region, source, operands, output)
+            return
+        batch, channels, *space = source.shape
         shape = (batch, channels, *map(sum, zip(window.before, space, window.after, strict=True)))
         padded = source.placed_at((0, 0, *window.before), shape)
         unpadded = replace(self.op, window=replace(window, before=(0,) * len(space), after=(0,) * len(space)))
         result = unpadded.tensor(self.problem.output, padded.tensor(), *operands.inputs[1:])
         fill(output.epilogue(result), output.view, region, self.target.lanes(float32))
+
+    def _slide_down(self, region: Region, source: View, operands: Operands, output: Output) -> None:
+        """Most taps straddle two cache lines, so several rows of outputs share each load."""
+        *planes, rows, across = region
+        op, dtype, lanes = self.op, self.problem.output.dtype, self.target.lanes(float32)
+
+        def load(active: Dim, position: Shape) -> Expr:
+            first = source.at(image, channel, *position)
+            return e.cast(load_strided(first, op.window.strides[-1], lanes, lane_mask(active, lanes)), dtype)
+
+        def weight(tap: Dim) -> Expr:
+            return e.cast(read(operands.inputs[1], (channel, 0, *unflatten(tap, op.window.size))), dtype)
+
+        with each_index(planes) as (image, channel, *slab):
+            for row, count in runs(rows, _RUN):
+                for start, active in vector_steps(across.size, lanes):
+                    totals = start_totals(count, dtype, lanes, op.combine if isinstance(op, Pool) else "add")
+                    run = Run(op.window, len(slab), (*slab, row, column := across.start + start), totals)
+                    if isinstance(op, Pool):
+                        run.pool(partial(load, active), op.combine)
+                    else:
+                        run.convolve(partial(load, active), weight)
+                    for i, total in enumerate(totals):
+                        output.put((image, channel, *slab, row + i, column), -1, total.get(), active)
+
+
+def _only(window: Window, axes: Container[int]) -> Window:
+    """The part of a window that lies along these axes."""
+
+    def kept(field: Shape, elsewhere: int) -> Any:
+        return tuple(n if axis in axes else elsewhere for axis, n in enumerate(field))
+
+    steps = (kept(field, 1) for field in (window.size, window.strides, window.dilations))
+    return Window(*steps, *(kept(field, 0) for field in (window.before, window.after)))

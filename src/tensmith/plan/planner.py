@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from tensmith import kernels
+from tensmith import kernels, sym
 from tensmith.compute.view import Layout
 from tensmith.dispatch.bundled import bundled_records
 from tensmith.dispatch.context import Query, choose, report
@@ -17,6 +17,7 @@ from tensmith.kernels.base import Problem, likely_size
 from tensmith.kernels.registry import replaces_a_default
 from tensmith.kernels.windowed import WindowedKernel
 from tensmith.ops.control import Control, ReadSizes
+from tensmith.ops.windows import Conv
 from tensmith.plan.chains import Member, Run, find_runs
 from tensmith.plan.fixed import require_fixed
 from tensmith.plan.fusion import Draft, fuse, leave_unfused
@@ -27,6 +28,9 @@ from tensmith.plan.summaries import attach_summaries
 from tensmith.runtime.samples import typical_sizes
 from tensmith.sym import Symbol
 from tensmith.target import Target
+
+_FEW_STEPS = 64
+_LONGEST = 1 << 16  # samples
 
 
 def make_plan(graph: Graph, target: Target, sizes: Mapping[str, int] | None = None, fusion: bool = True) -> Plan:
@@ -49,7 +53,14 @@ def plan_and_sites(
 
 def likely_sizes(graph: Graph, sizes: Mapping[str, int] | None = None) -> dict[Symbol, int]:
     by_name = typical_sizes(graph.input_specs, sizes)
-    return {dim: by_name[dim.name] for x in graph.inputs for dim in x.shape if isinstance(dim, Symbol)}
+    likely = {dim: by_name[dim.name] for x in graph.inputs for dim in x.shape if isinstance(dim, Symbol)}
+    # Strides that would leave almost nothing of a sentence's length show that the input is a waveform.
+    for length in (node.output.shape[2] for node in graph.nodes if isinstance(node.op, Conv) and node.output.rank == 3):
+        for dim in sym.free(length).intersection(likely):
+            guessed = dim.name not in (sizes or ())
+            while guessed and likely_size(length, likely) < _FEW_STEPS and likely[dim] < _LONGEST:
+                likely[dim] *= 2
+    return likely
 
 
 def problem_of(node: Node, target: Target, sizes: Mapping[Symbol, int] | None = None) -> Problem[Any]:

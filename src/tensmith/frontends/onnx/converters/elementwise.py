@@ -1,4 +1,4 @@
-"""Element-wise arithmetic, logic, activations and casts."""
+"""Element-wise arithmetic, logic, activations and bit casts."""
 
 import math
 from collections.abc import Callable
@@ -13,14 +13,13 @@ from tensmith.ops.reductions import careful_log
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": ops.abs_, "Acos": ops.acos, "Acosh": ops.acosh, "Add": ops.add, "And": ops.and_, "Asin": ops.asin,
     "Asinh": ops.asinh, "Atan": ops.atan, "Atanh": ops.atanh, "BitwiseAnd": ops.and_, "BitwiseNot": ops.not_,
-    "BitwiseOr": ops.or_, "BitwiseXor": ops.xor, "Ceil": ops.ceil, "Cos": ops.cos, "Cosh": ops.cosh, "Div": ops.div,
-    "Equal": ops.equal, "Erf": ops.erf, "Exp": ops.exp, "Expm1": ops.expm1, "Floor": ops.floor,
-    "HardSwish": ops.hard_swish, "IsNaN": ops.is_nan, "Less": ops.less, "LessOrEqual": ops.less_equal, "Or": ops.or_,
-    "Log": careful_log, "Log1p": ops.log1p, "Mish": ops.mish, "Mul": ops.mul, "Neg": ops.neg, "Not": ops.not_,
-    "Pow": ops.power, "PRelu": ops.leaky_relu, "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round_,
-    "Sigmoid": ops.sigmoid, "Sign": ops.sign, "Sin": ops.sin, "Sinh": ops.sinh, "Softplus": ops.softplus,
-    "Softsign": ops.softsign, "Sqrt": ops.sqrt, "Sub": ops.sub, "Tan": ops.tan, "Tanh": ops.tanh, "Where": ops.where,
-    "Xor": ops.xor,
+    "BitwiseOr": ops.or_, "BitwiseXor": ops.xor, "Cos": ops.cos, "Cosh": ops.cosh, "Div": ops.div, "Equal": ops.equal,
+    "Erf": ops.erf, "Exp": ops.exp, "Expm1": ops.expm1, "HardSwish": ops.hard_swish, "IsNaN": ops.is_nan,
+    "Less": ops.less, "LessOrEqual": ops.less_equal, "Or": ops.or_, "Log": careful_log, "Log1p": ops.log1p,
+    "Mish": ops.mish, "Mul": ops.mul, "Neg": ops.neg, "Not": ops.not_, "Pow": ops.power, "PRelu": ops.leaky_relu,
+    "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round_, "Sigmoid": ops.sigmoid, "Sign": ops.sign,
+    "Sin": ops.sin, "Sinh": ops.sinh, "Softplus": ops.softplus, "Softsign": ops.softsign, "Sqrt": ops.sqrt,
+    "Sub": ops.sub, "Tan": ops.tan, "Tanh": ops.tanh, "Where": ops.where, "Xor": ops.xor,
 }  # fmt: skip
 
 
@@ -103,16 +102,6 @@ def _shrink(node: Node) -> Value:
     bias, threshold = node.attribute("bias"), node.attribute("lambd")
     above = ops.where(ops.less(threshold, x), ops.sub(x, bias), 0)
     return ops.cast(ops.where(ops.less(x, -threshold), ops.add(x, bias), above), node[0].dtype)
-
-
-@converter("Cast")
-def _cast(node: Node) -> Value:
-    return ops.cast(node[0], node.dtype("to"))
-
-
-@converter("CastLike")
-def _cast_like(node: Node) -> Value:
-    return ops.cast(node[0], node[1].dtype)
 
 
 @converter("BitCast")

@@ -16,6 +16,7 @@ _CONSTANT_TYPES = {
     "value_int": int64, "value_ints": int64, "value_float": float32, "value_floats": float32,
 }  # fmt: skip
 _PAD_MODES: dict[str, PadMode] = {"constant": "constant", "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
+_LARGE = 1 << 16
 
 
 @converter("Constant")
@@ -72,10 +73,11 @@ def _reshape(node: Node) -> Value:
 def _may_be_special(size: Dim) -> bool:
     """Whether only a run tells if this is a size, or the 0 that copies one, or the -1 that asks for what is left.
 
-    A formula over sizes is taken at its word, since allowing for the other meanings would hide what it is equal to.
+    A formula that is a size for large inputs, as a convolution's length is, is taken at its word. Allowing for the
+    other meanings would hide what it is equal to.
     """
-    none_empty = {symbol: symbol + 1 for symbol in sym.free(size) if symbol.first == 0}
-    return not isinstance(size, int) and not sym.nonnegative(sym.substitute(size, none_empty))
+    large = {symbol: symbol + _LARGE for symbol in sym.free(size) if symbol.first == 0}
+    return not isinstance(size, int) and not sym.nonnegative(sym.substitute(size, large))
 
 
 @converter("Flatten")

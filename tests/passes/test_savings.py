@@ -105,3 +105,24 @@ def test_an_activation_of_several_steps_follows_its_product_directly():
         return [ops.mul(y, ops.sigmoid(ops.mul(y, 1.702)))]
 
     assert simplified(quick_gelu, (2, 3, 4)) == ["reshape", "matmul", "mul", "sigmoid", "mul", "reshape"]
+
+
+@pytest.mark.parametrize(
+    ("combine", "padding", "absorbed"),
+    [
+        (None, {}, True),
+        ("add", {}, True),
+        ("max", {"fill": -np.inf}, True),
+        ("max", {}, False),
+        (None, {"fill": 1}, False),
+        (None, {"mode": "reflect"}, False),
+        (None, {"before": (0, 0, -1, 0)}, False),
+        ("add", {"before": (0, 1, 1, 0)}, False),
+    ],
+)
+def test_a_window_takes_over_padding_that_is_like_its_own(combine, padding, absorbed):
+    def padded(x):
+        y = ops.pad(x, **{"before": (0, 0, 0, 1), "after": (0, 0, 1, 2)} | padding)
+        return [ops.pool(combine, y, Window.square(3, 2, 1)) if combine else conv(y, 3)]
+
+    assert ("pad" not in simplified(padded, (1, 2, 5, 6))) == absorbed

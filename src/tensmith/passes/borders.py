@@ -1,19 +1,37 @@
-"""Skips the taps of a convolution that fall on padding, where most of them do."""
+"""Makes padding part of a window, and skips the taps of a convolution that fall on it, where most of them do."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from tensmith import ops
+from tensmith import ops, sym
+from tensmith.compute.tensor import identity
 from tensmith.graph import Value, apply
 from tensmith.graph.rewrite import Site
-from tensmith.ops.windows import Conv, Window
+from tensmith.ops.elementwise import scalar_of
+from tensmith.ops.padding import Pad
+from tensmith.ops.windows import Conv, Pool, Window
 from tensmith.passes.match import is_finite_constant
 
 _WORTH_BELOW = 0.5  # of the products
 _FEWEST_PIXELS = 32  # in a part, on average; each part reads weights of its own
 _MOST_PARTS = 9
+
+
+def absorb_padding(site: Site) -> Value | None:
+    """conv(pad(x)) -> conv(x) with a padded window, which lets the kernel before it join a chain"""
+    if not isinstance(op := site.op, Conv | Pool) or not isinstance(pad := site.inputs[0].op, Pad):
+        return None
+    x, *fill = site.inputs[0].inputs
+    neutral = op.fill if isinstance(op, Conv) else identity(op.combine, x.dtype)
+    if not fill or scalar_of(fill[0]) != neutral or {*pad.before[:2], *pad.after[:2]} != {0}:
+        return None
+    if not all(map(sym.nonnegative, (*pad.before, *pad.after, *op.window.before, *op.window.after))):
+        return None
+    before = tuple(a + b for a, b in zip(op.window.before, pad.before[2:], strict=True))
+    after = tuple(a + b for a, b in zip(op.window.after, pad.after[2:], strict=True))
+    return apply(replace(op, window=replace(op.window, before=before, after=after)), x, *site.inputs[1:])
 
 
 @dataclass(frozen=True)
@@ -65,4 +83,4 @@ def _joined(op: Conv, x: Value, w: Value, axes: Sequence[Sequence[_Part]]) -> Va
     return ops.concat(results, 2 + axis)
 
 
-RULES = (split_by_taps,)
+RULES = (absorb_padding, split_by_taps)

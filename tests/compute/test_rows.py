@@ -49,6 +49,20 @@ def test_reductions(seed):
     np.testing.assert_allclose(run_guarded(artifact, {"x": x})[0], expected, rtol=2e-5, atol=2e-6)
 
 
+@pytest.mark.parametrize("target", RUNNABLE[:2], ids=lambda target: target.name)
+@pytest.mark.parametrize("shape", [(1, 601, 1100), (5, "terms", 2001), (7, 333, 257)])
+def test_large_tensors(shape, target):
+    def model(x):
+        return [ops.sub(ops.reduce("max", x, [1]), ops.mean(x, [1])), ops.softmax(x)]
+
+    x = np.random.default_rng(0).standard_normal([70 if n == "terms" else n for n in shape], np.float32)
+    x[0, 5, 3] = np.nan
+    peaks, shares = run_guarded(compiler.compile_graph(traced(model, x=shape), target), {"x": x})
+    x = x.astype(np.float64)
+    np.testing.assert_allclose(peaks, x.max(1, keepdims=True) - x.mean(1, keepdims=True), rtol=1e-5)
+    np.testing.assert_allclose(shares, np.exp(log_softmax(x, -1)), rtol=2e-5)
+
+
 @pytest.mark.parametrize("shape", [(20, 21), (2, 300)])
 def test_a_float16_softmax_rounds_once(shape):
     x = np.random.default_rng(0).standard_normal(shape).astype(np.float16)

@@ -22,6 +22,7 @@ from tensmith.loops.vectors import across_lanes, lane_mask, load_picked, load_st
 from tensmith.sym import Dim, Symbol
 
 _UNROLLED_TERMS = 8
+_LINE = 64  # bytes
 
 Place = tuple[Pointer, Dim]  # a base, and an offset that depends on the formula's axes
 
@@ -39,6 +40,7 @@ class Scope:
     mask: Expr | None = None
     held: Mapping[Expr, Place] = field(default_factory=dict)  # values to load, where they would be computed
     terms: Mapping[Expr, Place] = field(default_factory=dict)  # where a reduction leaves its terms
+    ahead: Mapping[Expr, Sequence[Place]] = field(default_factory=dict)  # what a reduction prefetches with each term
     folded: int = 0  # the lanes in use, if they run along two axes; the mask then leaves out only the last ones
 
     def at(self, indices: Mapping[Symbol, Dim]) -> Scope:
@@ -169,13 +171,19 @@ class Scope:
         totals = [Register(e.splat(e.as_expr(identity(x.combine, x.dtype), x.dtype), lanes)) for x in together]
         for shared in self._terms(together[0], lanes, along):
             for x, total in zip(together, totals, strict=True):
-                scope = shared._renamed(dict(zip(together[0].axes, x.axes, strict=True)))
-                before, term = total.get(), scope.value(x.body)
-                if x in self.terms:
-                    scope.store(*self.terms[x], term)
-                after = accumulated(x.combine, before, term)
+                scope, before = shared._renamed(dict(zip(together[0].axes, x.axes, strict=True))), total.get()
+                after = accumulated(x.combine, before, scope._term(x))
                 total.set(after if along is None or scope.mask is None else e.select(scope.mask, after, before))
         return [total.get() for total in totals]
+
+    def _term(self, x: Reduce) -> Expr:
+        term = self.value(x.body)
+        if x in self.terms:
+            self.store(*self.terms[x], term)
+        for base, offset in self.ahead.get(x, ()):
+            for lane in range(0, self.lanes, _LINE // base.dtype.size):
+                (self.place(base, offset) + lane).prefetch(1)
+        return term
 
     def _renamed(self, names: Mapping[Symbol, Symbol]) -> Scope:
         inner = self.at({new: self.bound[old] for old, new in names.items()})

@@ -1,66 +1,143 @@
-"""Savings for formulas that reduce each row and then use the results, as a softmax and a normalisation do."""
+"""Savings for formulas that reduce each row, and may then use the results, as a softmax and a normalisation do."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tensmith import sym
 from tensmith.compute.formula import Formula
-from tensmith.compute.lower import Scope
-from tensmith.compute.tensor import Read, Reduce
-from tensmith.loops.builder import local, loop
-from tensmith.loops.expr import FUNCTIONS, Apply, Const, Expr, Index, postorder, splat
-from tensmith.loops.vectors import across_lanes, across_rows
-from tensmith.sym import Dim, Symbol
+from tensmith.compute.lower import Place, Scope, accumulated
+from tensmith.compute.regions import Span, each_index, whole
+from tensmith.compute.tensor import Read, Reduce, identity
+from tensmith.compute.view import View
+from tensmith.loops.builder import Pointer, local, loop
+from tensmith.loops.expr import FUNCTIONS, Apply, Const, Expr, Index, as_expr, postorder, splat
+from tensmith.loops.vectors import across_lanes, across_rows, vector_steps
+from tensmith.sym import Symbol
 
 _SHORT_ROW = 16  # vectors; a block of such rows stays in L1, and longer ones hide the latency of their statistics
+_STRIPS = (256, 1024)  # the fewest and the most rows in a streamed block
+_STREAMED_TASKS = 4  # blocks are no wider than leaves so many
+_STREAMS = 32  # the prefetcher follows about so many terms at once
+_LONGEST_PREFETCHED = 1 << 13  # elements; a longer row would push out the one in use
+UNCACHED = 1 << 19  # elements that do not stay in a core's own caches
 
 
-def short_statistics(formula: Formula, row: Symbol, within: Iterable[Symbol], lanes: int) -> list[Expr]:
-    """The reductions of each row and what follows from them alone, in order, if `tabulate` suits them.
-
-    `row` numbers the rows, and the output's axes `within` them change no reduction.
-    """
-    reductions = [x for x in formula.reductions if row in formula.uses[x]]
-
-    def is_short(x: Reduce) -> bool:
-        fixed = not sym.free(*x.extents) and formula.uses[x] <= set(formula.axes)
-        return fixed and x in formula.unconditional and formula.runs(x.axes) <= _SHORT_ROW * lanes
-
-    if 2 * formula.extent(row) < lanes or not all(is_short(x) and formula.best_axis(x, lanes) for x in reductions):
-        return []
-    loops = [(formula.root, frozenset(within)), *((x.body, frozenset(x.axes)) for x in reductions)]
-    needed = {x for root, axes in loops for x in formula.invariants(root, axes)}.union(reductions)
-    return [x for x in formula.nodes if x in needed and not set(postorder(x)).isdisjoint(reductions)]
-
-
-def tabulate(scope: Scope, statistics: Iterable[Expr], row: Symbol, first: Dim, count: Dim) -> Scope:
-    """A scope that holds the statistics of `count` rows, at most as many as a vector has lanes.
+@dataclass(frozen=True)
+class RowBlocks:
+    """Finds the reductions of many rows, and what follows from them alone, before it uses any of them.
 
     One short row at a time spends longer on combining lanes, and on scalar roots and logarithms, than on its terms.
+    Rows that lie side by side, with their terms far apart, are `streamed`: a vector at a time would leave each page
+    before the prefetcher has caught up.
     """
-    lanes = scope.native_lanes
-    for x in statistics:
-        if isinstance(x, Reduce):
-            square = local(x.dtype, lanes, lanes)
-            with loop(count) as i:
-                (partial,) = scope.at({row: first + i}).partial(x)
-                (square + i * lanes).store(across_lanes(x.combine, partial, lanes))
-            values = across_rows(x.combine, [(square + i * lanes).load(lanes) for i in range(lanes)])
+
+    row: Symbol
+    statistics: list[Expr]
+    size: int
+    streamed: bool
+
+    @classmethod
+    def find(cls, formula: Formula, order: Sequence[Symbol], along: Symbol | None, lanes: int) -> RowBlocks | None:
+        """`order` has first the axes that the reductions depend on, and lanes would run `along` one of its axes."""
+        rows = [axis for axis in order if any(axis in formula.uses[x] for x in formula.reductions)]
+        reductions = [x for x in formula.reductions if rows and rows[-1] in formula.uses[x]]
+        outermost = (x in formula.unconditional and formula.uses[x] <= set(order) for x in reductions)
+        if not reductions or not all(outermost) or any(formula.uses_of(*x.extents) for x in reductions):
+            return None
+        row, within = rows[-1], frozenset(order[len(rows) :])
+        if along is row:
+            size = min(max(formula.runs(rows) // _STREAMED_TASKS, _STRIPS[0]), _STRIPS[1]) // lanes * lanes
+            suits = formula.runs(within) == 1 and all(_is_far_flung(formula, x, row) for x in reductions)
         else:
-            values = scope.vector(row, first, lanes, count).value(x)
-        (table := local(x.dtype, lanes)).store(splat(values, lanes))
-        scope = replace(scope, held={**scope.held, x: (table, row - first)})
-    return scope
+            size, short = lanes, all(_is_short(formula, x, lanes) for x in reductions)
+            suits = short and along not in rows and 2 * formula.extent(row) >= lanes
+        if not suits:
+            return None
+        loops = [(formula.root, within), *((x.body, frozenset(x.axes)) for x in reductions)]
+        needed = {x for root, axes in loops for x in formula.invariants(root, axes)}.union(reductions)
+        statistics = [x for x in formula.nodes if x in needed and not set(postorder(x)).isdisjoint(reductions)]
+        return cls(row, statistics, size, along is row)
+
+    def tabulate(self, scope: Scope, block: Span) -> Scope:
+        """A scope that holds the statistics of a block of at most `size` rows."""
+        for x in self.statistics:
+            table = local(x.dtype, self.size)
+            if not isinstance(x, Reduce):
+                for place, vector in self._vectors(scope, block, table):
+                    place.store(splat(vector.value(x), vector.lanes))
+            elif self.streamed:
+                self._stream(scope, x, block, table)
+            else:
+                table.store(self._short_rows(scope, x, block))
+            scope = replace(scope, held={**scope.held, x: (table, self.row - block.start)})
+        return scope
+
+    def _vectors(self, scope: Scope, block: Span, table: Pointer) -> Iterator[tuple[Pointer, Scope]]:
+        lanes = scope.native_lanes
+        for start, active in vector_steps(block.size, lanes) if self.size > lanes else [(0, block.size)]:
+            yield table + start, scope.vector(self.row, block.start + start, lanes, active)
+
+    def _stream(self, scope: Scope, x: Reduce, block: Span, table: Pointer) -> None:
+        lanes = scope.native_lanes
+        with loop(sym.ceil_div(block.size, lanes)) as vector:
+            (table + vector * lanes).store(splat(as_expr(identity(x.combine, x.dtype), x.dtype), lanes))
+        with each_index(whole(tuple(map(scope.formula.length, x.axes)))) as index:
+            term = scope.at(dict(zip(x.axes, index, strict=True)))
+            term.hoist(x.body, [self.row])
+            for place, inner in self._vectors(term, block, table):
+                place.store(accumulated(x.combine, place.load(lanes), inner.value(x.body)))
+
+    def _short_rows(self, scope: Scope, x: Reduce, block: Span) -> Expr:
+        lanes = scope.native_lanes
+        square = local(x.dtype, lanes, lanes)
+        with loop(block.size) as i:
+            (partial,) = scope.at({self.row: block.start + i}).partial(x)
+            (square + i * lanes).store(across_lanes(x.combine, partial, lanes))
+        return across_rows(x.combine, [(square + i * lanes).load(lanes) for i in range(lanes)])
+
+
+def _is_short(formula: Formula, x: Reduce, lanes: int) -> bool:
+    short = not sym.free(*x.extents) and formula.runs(x.axes) <= _SHORT_ROW * lanes
+    return short and formula.best_axis(x, lanes) is not None
+
+
+def _is_far_flung(formula: Formula, x: Reduce, row: Symbol) -> bool:
+    many = formula.runs(x.axes) > _STREAMS and formula.runs([*x.axes, *formula.uses[x]]) >= UNCACHED
+    return many and 2 * formula.extent(row) >= _STRIPS[0]
+
+
+def prefetches(formula: Formula, output: Place, row: Symbol, along: Symbol, distance: int) -> dict[Expr, list[Place]]:
+    """Memory would idle while a row's costly terms are computed, so they fetch its output, and a later row's input."""
+    if formula.runs(formula.axes) < UNCACHED or formula.extent(along) > _LONGEST_PREFETCHED:
+        return {}
+    places = [output]
+    for read in formula.plain_reads:
+        if isinstance(read.source, View) and {row, along} <= formula.uses[read]:
+            places.append((read.source.base, sym.substitute(formula.offsets[read], {row: row + distance})))
+    return {
+        x: [(base, sym.substitute(offset, {along: x.axes[0]})) for base, offset in places]
+        for x in formula.reductions
+        if _is_over(formula, x, along) and any(map(_is_costly, postorder(x.body)))
+    }
+
+
+def _is_costly(x: Expr) -> bool:
+    return isinstance(x, Apply) and x.op in FUNCTIONS
+
+
+def _is_over(formula: Formula, x: Reduce, axis: Symbol) -> bool:
+    """Whether it has one term for each step along `axis`, and one result for each line of the output along it."""
+    others = {other for other in formula.axes if other.last != 0} - {axis}
+    return x.extents == (axis.last + 1,) and formula.uses[x] == others
 
 
 def repeated_terms(formula: Formula, axis: Symbol) -> tuple[Reduce, Expr] | None:
     """A reduction over a row with costly terms, and the part of the result that is its term at `axis` again."""
-    outer, others = list(postorder(formula.root)), {x for x in formula.axes if x.last != 0} - {axis}
+    outer = list(postorder(formula.root))
     for x in formula.reductions:
-        costly = isinstance(x.body, Apply) and x.body.op in FUNCTIONS
-        if costly and x in outer and x.extents == (axis.last + 1,) and formula.uses[x] == others:
+        if _is_costly(x.body) and x in outer and _is_over(formula, x, axis):
             form = _forms(formula, x.axes[0], axis)
             if again := [y for y in outer if form[y] == form[x.body]]:
                 return x, again[0]

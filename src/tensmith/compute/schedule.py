@@ -13,17 +13,17 @@ from tensmith.compute.folding import Fold
 from tensmith.compute.formula import Formula, access_cost, operation_cost
 from tensmith.compute.lower import Scope, widest_run
 from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
-from tensmith.compute.rows import repeated_terms, short_statistics, tabulate
+from tensmith.compute.rows import UNCACHED, RowBlocks, prefetches, repeated_terms
 from tensmith.compute.tensor import Read, Tensor
 from tensmith.compute.view import View, index_of
 from tensmith.dtypes import float32
 from tensmith.loops.builder import Pointer, bind, local, loop, otherwise, when
-from tensmith.loops.expr import Expr, as_expr, in_range
+from tensmith.loops.expr import as_expr, in_range
 from tensmith.loops.vectors import lane_mask, transposed, vector_steps
 from tensmith.sym import Dim, Symbol
 
 _TURNED_RUN = 512  # elements that a task stores side by side, when it transposes
-_UNCACHED, _AHEAD = 1 << 20, 3  # elements, and squares
+_AHEAD = 3  # squares
 _MANY_VECTORS = 32  # of results: enough for several tasks, even at four vectors each
 
 
@@ -58,17 +58,8 @@ class Schedule:
         else:
             self._fold = None
         self._runs = runs
-        self._row, self._statistics = self._short_rows()
+        self._blocks = RowBlocks.find(formula, self.order, self.along, lanes) if runs else None
         self._repeated = repeated_terms(formula, self.along) if self.along and formula.reductions else None
-
-    def _short_rows(self) -> tuple[Symbol | None, list[Expr]]:
-        """The axis whose rows are reduced a block at a time, if any, and what is found for each row."""
-        within = [axis for axis in self.order if axis not in self.reduced]
-        if within == self.order or self.along in self.reduced:
-            return None, []
-        row = self.order[-1 - len(within)]
-        statistics = short_statistics(self.formula, row, within, self.native_lanes)
-        return row if statistics else None, statistics
 
     def cost(self) -> float:
         return self._fold.cost() if self._fold else self._cost(self.along)
@@ -112,8 +103,7 @@ class Schedule:
         reducing = sum(operation_cost(x) * formula.runs(axes) for x, axes in inner.items() if axes)
         inside = each * sym.product(sizes[axis] for axis in shared) + reducing
         for axis in reversed(self._loops() if self.across else self.order):
-            granule = self._width if axis in (self.along, self.across, self._row) else 1
-            granule = self._fold.rows if self._fold and axis is self._fold.outer else granule
+            granule = self._granule(axis)
             room = work // (inside or 1)
             if self.across and axis is self.along:  # the reads need runs too
                 room, sizes[axis] = sym.minimum(room, _TURNED_RUN), sym.minimum(sizes[axis], _TURNED_RUN)
@@ -124,10 +114,17 @@ class Schedule:
                 inside = inside * sizes[axis]
         return Tiling(tuple(cuts[axis] for axis in formula.axes), tuple(map(formula.axes.index, self.order)))
 
+    def _granule(self, axis: Symbol) -> int:
+        if self._blocks and axis is self._blocks.row:
+            return self._blocks.size
+        if self._fold and axis is self._fold.outer:
+            return self._fold.rows
+        return self._width if axis in (self.along, self.across) else 1
+
     @cached_property
     def _width(self) -> int:
         formula, along, lanes = self.formula, self.along, self.native_lanes
-        if along is not None and along in self.reduced:
+        if along is not None and along in self.reduced and not self._blocks:
             many = self._runs and formula.runs(self.reduced.intersection(formula.axes)) >= _MANY_VECTORS * lanes
             return min(widest_run(formula, along, lanes), (4 if many else 2) * lanes)
         if along is None or not self._runs or formula.reductions:
@@ -145,7 +142,12 @@ class Schedule:
     def compute(self, region: Region) -> None:
         spans = dict(zip(self.formula.axes, region, strict=True))
         scope, along = Scope(self.formula, self.native_lanes), self.along
-        if self._repeated and along and not self._row and spans[along].size == along.last + 1:
+        if along and along not in self.reduced and (rows := [axis for axis in self.order if axis in self.reduced]):
+            distance = self._blocks.size if self._blocks else 1
+            scope = replace(
+                scope, ahead=prefetches(self.formula, (self.output.base, self.offset), rows[-1], along, distance)
+            )
+        if self._repeated and along and not self._blocks and spans[along].size == along.last + 1:
             fits = self._repeated[0].dtype == self.output.dtype and sym.stride(self.offset, along) == 1
             scope = self._keeping_terms(scope, self.output.base, self.offset) if fits else scope
         self._nest(scope, self._loops(), spans)
@@ -168,30 +170,33 @@ class Schedule:
         elif self._fold and axis is self._fold.outer:
             for vector in self._fold.vectors(scope, span, spans[self._fold.inner].start):
                 self._nest(vector, [], spans)
+        elif self._blocks and axis is self._blocks.row and self._blocks.statistics[0] not in scope.held:
+            self._blocks_of_rows(scope, self._blocks, axes[1:], spans)
         elif axis is self.along:
             for start, active in vector_steps(span.size, self._width):
                 for first in self._inside_and_out(axis, span.start + start, active):
                     self._nest(scope.vector(axis, first, self._width, active), axes[1:], spans)
-        elif axis is self._row:
-            self._blocks_of_rows(scope, axes, spans)
         else:
             with loop(span.size, span.start) as index:
                 self._nest(scope.at({axis: index}), axes[1:], spans)
 
-    def _blocks_of_rows(self, scope: Scope, axes: Sequence[Symbol], spans: dict[Symbol, Span]) -> None:
-        (row, *inner), lanes, span = axes, self.native_lanes, spans[axes[0]]
-        with loop(sym.ceil_div(span.size, lanes)) as block:
-            first, count = span.start + block * lanes, sym.minimum(span.size - block * lanes, lanes)
+    def _blocks_of_rows(
+        self, scope: Scope, rows: RowBlocks, inner: Sequence[Symbol], spans: dict[Symbol, Span]
+    ) -> None:
+        row, span, lanes = rows.row, spans[rows.row], self.native_lanes
+        with loop(sym.ceil_div(span.size, rows.size)) as number:
+            block = Span(
+                span.start + number * rows.size, sym.minimum(span.size - number * rows.size, rows.size), rows.size
+            )
             if self._repeated and self.along:  # not in the output, where a load would wait for the last row's store
                 pitch = math.ceil((self.along.interval[1] + 1) / lanes) * lanes
                 kept = local(self._repeated[0].dtype, lanes * pitch)
-                scope = self._keeping_terms(scope, kept, (row - first) * pitch + self.along)
-            scope = tabulate(scope, self._statistics, row, first, count)
+                scope = self._keeping_terms(scope, kept, (row - block.start) * pitch + self.along)
+            scope = rows.tabulate(scope, block)
             if self.along is None:
-                self._nest(scope.vector(row, first, lanes, count), inner, spans)
+                self._nest(scope.vector(row, block.start, lanes, block.size), inner, spans)
             else:
-                with loop(count, first) as index:
-                    self._nest(scope.at({row: index}), inner, spans)
+                self._nest(scope, [row, *inner], spans | {row: block})
 
     def _inside_and_out(self, axis: Symbol, first: Dim, active: Dim) -> Iterator[Dim]:
         """Where reads are evenly spaced except near the ends, as with mirrored padding, the middle has its own code."""
@@ -218,7 +223,7 @@ class Schedule:
                 inner = scope.at({across: corner[across] + row}).vector(along, corner[along], lanes, sizes[along])
                 inner.values.update({x: (square + row * lanes).load(lanes) for x, square in squares.items()})
                 self._nest(inner, [], spans)
-                if self.formula.runs(self.formula.axes) >= _UNCACHED:  # the hardware does not follow so many rows
+                if self.formula.runs(self.formula.axes) >= UNCACHED:  # the hardware does not follow so many rows
                     (inner.place(self.output.base, self.offset) + _AHEAD * lanes).prefetch(1)
 
     def _turn(

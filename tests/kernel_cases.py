@@ -1,5 +1,6 @@
 """For each kernel, random graphs that it can run. Each function takes a `twins.Case` and gives the outputs."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -151,21 +152,26 @@ def _adjusted(case, scores):
     )
 
 
-def image_chain(case):
+def image_chain(case, kinds=("pointwise", "dense", "dense", "grouped", "depthwise", "pool")):
     rank, channels = case.pick([1, 2, 2, 2, 2, 3]), case.pick(twins.SIZES[:-2])
     space = [case.size([19, 20, 24, 33][: 1 if rank == 3 else None], 19) for _ in range(rank)]
     x = case.operand([case.size(_FEW), channels, *space])
     for _ in range(case.pick([2, 2, 3])):
-        kind = case.pick(["pointwise", "dense", "dense", "grouped", "depthwise", "pool"])
+        kind = case.pick(kinds)
         window = ops.Window.square(1, rank=rank) if kind == "pointwise" else _small_window(case, rank)
         if kind == "pool":
             x = twins.pool(case.pick(["max", "add"]), x, window)
         else:
-            groups = {"depthwise": channels, "grouped": 2 - channels % 2}.get(kind, 1)
-            inputs, channels = channels // groups, groups * (1 if kind == "depthwise" else case.pick(twins.SIZES[:-2]))
+            groups = {"depthwise": channels, "grouped": 2 - channels % 2, "narrow": channels // math.gcd(channels, 4)}
+            groups, outputs = groups.get(kind, 1), {"depthwise": [1], "narrow": [2, 3, 4]}.get(kind, twins.SIZES[:-2])
+            inputs, channels = channels // groups, groups * case.pick(outputs)
             x = twins.conv(x, case.weight([channels, inputs, *window.size]), window, groups)
         x = case.epilogue(x)
     return [x]
+
+
+def narrow_chain(case):
+    return image_chain(case, ("pointwise", "narrow", "narrow", "depthwise"))
 
 
 def unpadded_chain(case):

@@ -22,6 +22,8 @@ KINDS = [
     (cases.pool, "planar", 6),
     (cases.attention, "attention", 12),
     (cases.image_chain, "chain", 8),
+    (cases.narrow_chain, "grouped+chain", 4),
+    (cases.image_chain, "thin+chain", 4),
     (cases.unpadded_chain, "winograd+chain", 4),
     (cases.matmul_chain, "chain", 4),
     (cases.plain_matmul, "matmul_paired", 8),

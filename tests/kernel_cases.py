@@ -157,13 +157,13 @@ def image_chain(case, kinds=("pointwise", "dense", "dense", "grouped", "depthwis
     space = [case.size([19, 20, 24, 33][: 1 if rank == 3 else None], 19) for _ in range(rank)]
     x = case.operand([case.size(_FEW), channels, *space])
     for _ in range(case.pick([2, 2, 3])):
-        kind = case.pick(kinds)
+        kind, widest = case.pick(kinds), case.pick([2, 3, 4])
         window = ops.Window.square(1, rank=rank) if kind == "pointwise" else _small_window(case, rank)
         if kind == "pool":
             x = twins.pool(case.pick(["max", "add"]), x, window)
         else:
-            groups = {"depthwise": channels, "grouped": 2 - channels % 2, "narrow": channels // math.gcd(channels, 4)}
-            groups, outputs = groups.get(kind, 1), {"depthwise": [1], "narrow": [2, 3, 4]}.get(kind, twins.SIZES[:-2])
+            groups = {"depthwise": channels, "grouped": 2 - channels % 2, "narrow": channels // math.gcd(channels, widest)}
+            groups, outputs = groups.get(kind, 1), {"depthwise": [1], "narrow": [2, widest]}.get(kind, twins.SIZES[:-2])
             inputs, channels = channels // groups, groups * case.pick(outputs)
             x = twins.conv(x, case.weight([channels, inputs, *window.size]), window, groups)
         x = case.epilogue(x)

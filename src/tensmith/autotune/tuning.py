@@ -16,7 +16,7 @@ from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
 from tensmith.autotune.blocks import Block, find_blocks, find_layers
 from tensmith.autotune.builds import Build
 from tensmith.autotune.journal import Journal
-from tensmith.autotune.measure import MeasureOption, open_measurer, option_for
+from tensmith.autotune.measure import MeasureOption, Measurer, open_measurer, option_for
 from tensmith.autotune.plans.tuner import GraphTuner
 from tensmith.autotune.results import Gain, Progress, Roof, Tuning
 from tensmith.autotune.samples import Samples, sample_feeds
@@ -28,7 +28,7 @@ from tensmith.autotune.verifier import Verifier
 from tensmith.dispatch import log as logs
 from tensmith.dispatch.bundled import bundled_verdicts
 from tensmith.dispatch.context import Place
-from tensmith.dispatch.records import FP32, MIXED, Accuracy, Machine, Trial, Verdict
+from tensmith.dispatch.records import FP32, MIXED, Accuracy, Machine, Verdict
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import InputError
 from tensmith.graph import Graph
@@ -88,38 +88,9 @@ def tune_graph(
         feeds = [untuned.timing_inputs(inputs, x) for x in wanted]
         given = [untuned.timing_inputs(x, None) for x in given]
         check = SameOutputs(untuned, feeds[0]) if tolerance is None else WithinTolerance(untuned, given, tolerance)
-        shapes = tuple(open_sizes(untuned.artifact.inputs, x) for x in feeds)
-        tasks = extract_tasks(untuned.graph, target, shapes)
-        layers, tuners = find_layers(tasks), _tuners(tasks, tuner or RandomTuner, known)
-        verifier = Verifier(untuned, layers, feeds, check, budget)
-        roof = Roof(untuned.device.peak(target), untuned.device.bandwidth(target, tasks[0].footprint if tasks else 0))
-        scheduler = _scheduler(tuners, verifier, roof.flops)
-
-        weights = "" if tolerance is None else fingerprint_weights(untuned.graph)
-        placeholder = _placeholder(untuned, shapes, scheduler.untuned, weights)
-        latest = _earlier(known, placeholder) or placeholder
-        if tolerance is None:  # trials of mixed precision are never applied
-            journal.hold(latest)
-        _search(journal, scheduler, scheduler.run(measurer, journal.deadline - verifier.reserve()) if tuner else ())
-
-        to_beat = _earlier(bundled_verdicts().values(), latest) if bundled and latest is placeholder else None
-        choices = {place: replace(x, source=journal.source) for place, x in _valid(to_beat or latest, tasks)}
-        trials = {each.task: each.trials.values() for each in tuners}
-        graph_tuner = GraphTuner(layers, verifier.shares(), trials, choices, journal.source)
-        tick = partial(journal.tell, "verifying", scheduler.untuned, scheduler.expected)
-        best, ratio = verifier.decide(graph_tuner, choices, journal.deadline, tick)
-        verdict = replace(
-            placeholder,
-            choices=best.choices,
-            untuned_seconds=verifier.untuned_seconds,
-            tuned_seconds=verifier.untuned_seconds * ratio,
-            timestamp=max(time.time(), latest.timestamp + 1e-3),  # the latest counts, and that one's clock may be ahead
-            accuracy=_accuracy(check, best),
-        )
-    journal.add([verdict])
-    journal.tell("done", verdict.untuned_seconds, verdict.tuned_seconds)
-    gains = tuple(_gains(verifier, best, find_blocks(layers)))
-    return Tuning(best.plan, best.artifact, verdict, tuple(journal.trials), gains, tuple(journal.history), roof)
+        run = _Run(untuned, feeds, check, journal, known, tuner or RandomTuner)
+        run.search(measurer if tuner else None)
+        return run.decide(bundled)
 
 
 def tune_plan(
@@ -151,23 +122,78 @@ def _check_tolerance(tolerance: float | None, samples: Samples | None, precision
         check_amount("tolerance", tolerance)
 
 
+class _Run:
+    """The steps of a tuning run, once the untuned model is built. Making one finds the tasks, and profiles them."""
+
+    def __init__(
+        self,
+        untuned: Build,
+        feeds: Sequence[Feeds],
+        check: SameOutputs | WithinTolerance,
+        journal: Journal,
+        known: Sequence[logs.Record],
+        make_tuner: Callable[[Task], Tuner],
+    ) -> None:
+        self._check, self._journal = check, journal
+        target, device = untuned.plan.target, untuned.device
+        sizes = tuple(open_sizes(untuned.artifact.inputs, x) for x in feeds)
+        self._tasks = tasks = extract_tasks(untuned.graph, target, sizes)
+        self._layers, self._tuners = find_layers(tasks), _tuners(tasks, make_tuner, known)
+        self._verifier = Verifier(untuned, self._layers, feeds, check, journal.budget)
+        self._roof = Roof(device.peak(target), device.bandwidth(target, tasks[0].footprint if tasks else 0))
+        self._scheduler = _scheduler(self._tuners, self._verifier, self._roof.flops)
+
+        weights = fingerprint_weights(untuned.graph) if isinstance(check, WithinTolerance) else ""
+        machine, seconds = Machine.of(target), self._scheduler.untuned
+        self._placeholder = Verdict(
+            untuned.plan.graph, machine, {}, sizes, seconds, seconds, timestamp=0, weights=weights
+        )
+        self._latest = _earlier(known, self._placeholder) or self._placeholder
+
+    def search(self, measurer: Measurer | None) -> None:
+        """Makes and logs trials, until the time that is kept for the verdict. Without a measurer, it makes none."""
+        if isinstance(self._check, SameOutputs):  # trials of mixed precision are never applied
+            self._journal.hold(self._latest)
+        self._tell("searching")
+        if measurer is not None:
+            for trials in self._scheduler.run(measurer, self._journal.deadline - self._verifier.reserve()):
+                self._journal.add(trials)
+                self._tell("searching")
+
+    def decide(self, bundled: bool) -> Tuning:
+        """Combines the trials into whole builds, and logs the fastest as the verdict."""
+        journal, verifier, earlier = self._journal, self._verifier, self._choices_to_beat(bundled)
+        trials = {tuner.task: tuner.trials.values() for tuner in self._tuners}
+        graph_tuner = GraphTuner(self._layers, verifier.shares(), trials, earlier, journal.source)
+        best, ratio = verifier.decide(graph_tuner, earlier, journal.deadline, partial(self._tell, "verifying"))
+        verdict = replace(
+            self._placeholder,
+            choices=best.choices,
+            untuned_seconds=verifier.untuned_seconds,
+            tuned_seconds=verifier.untuned_seconds * ratio,
+            timestamp=max(time.time(), self._latest.timestamp + 1e-3),  # the latest counts, and clocks may disagree
+            accuracy=_accuracy(self._check, best),
+        )
+        journal.add([verdict])
+        journal.tell("done", verdict.untuned_seconds, verdict.tuned_seconds)
+        gains, history = tuple(_gains(verifier, best, find_blocks(self._layers))), tuple(journal.history)
+        return Tuning(best.plan, best.artifact, verdict, tuple(journal.trials), gains, history, self._roof)
+
+    def _choices_to_beat(self, bundled: bool) -> dict[Place, Choice]:
+        verdict = self._latest
+        if bundled and verdict is self._placeholder:
+            verdict = _earlier(bundled_verdicts().values(), verdict) or verdict
+        return {place: replace(choice, source=self._journal.source) for place, choice in _valid(verdict, self._tasks)}
+
+    def _tell(self, stage: str) -> None:
+        self._journal.tell(stage, self._scheduler.untuned, self._scheduler.expected)
+
+
 def _tuners(tasks: Sequence[Task], make: Callable[[Task], Tuner], known: Sequence[logs.Record]) -> list[Tuner]:
     tuners = [make(task) for task in tasks if len(task.config_space) > 1]
     for tuner in tuners:
         tuner.load_history(known)
     return tuners
-
-
-def _search(journal: Journal, scheduler: Scheduler, batches: Iterable[list[Trial]]) -> None:
-    journal.tell("searching", scheduler.untuned, scheduler.expected)
-    for trials in batches:
-        journal.add(trials)
-        journal.tell("searching", scheduler.untuned, scheduler.expected)
-
-
-def _placeholder(untuned: Build, shapes: tuple[Sizes, ...], seconds: float, weights: str) -> Verdict:
-    machine = Machine.of(untuned.plan.target)
-    return Verdict(untuned.plan.graph, machine, {}, shapes, seconds, seconds, timestamp=0, weights=weights)
 
 
 def _scheduler(tuners: Sequence[Tuner], verifier: Verifier, peak: float) -> Scheduler:

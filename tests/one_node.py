@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnx_text import runtime_session
 
 import tensmith
 
@@ -64,10 +64,7 @@ class OneNode:
         return self._compiled.run(self.feeds | changed)
 
     def matches_runtime(self, tolerance=2e-5, **changed):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        session = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
-        assert_close(self.run(**changed), session.run(None, self.feeds | changed), tolerance)
+        assert_close(self.run(**changed), runtime_session(self.model).run(None, self.feeds | changed), tolerance)
 
     def matches_reference(self, tolerance=2e-5, **changed):
         assert_close(self.run(**changed), ReferenceEvaluator(self.model).run(None, self.feeds | changed), tolerance)

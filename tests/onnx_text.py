@@ -16,12 +16,17 @@ def run(graph, *inputs, opset=21):
     return ts.compile(model(graph, opset))(*inputs)
 
 
-def oracle(proto):
-    """A function from inputs by position to the list of outputs."""
+def runtime_session(proto):
+    """ONNX Runtime, running the nodes as they are written."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
+def oracle(proto):
+    """A function from inputs by position to the list of outputs."""
+    session = runtime_session(proto)
     names = [x.name for x in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
 

@@ -15,13 +15,14 @@ from tensmith.plan import make_plan
 from tensmith.target import get_target
 
 TARGET = get_target("host", 2)
+ROWS, WIDTH = 192, 48  # too narrow for paired products, so that the default is "matmul" on every processor
 
 
 def weights(*shape, seed=0):
     return constant(np.random.default_rng(seed).standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5))
 
 
-def twin_layers(rows=96, width=128):
+def twin_layers(rows=ROWS, width=WIDTH):
     """Two layers of one workload, which a softmax keeps from being chained."""
     with GraphBuilder() as builder:
         x = builder.input("x", (rows, width))

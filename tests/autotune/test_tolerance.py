@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tunable import TARGET, graph_tuner, matmul_task, trial_of, twin_layers, weights
+from tunable import ROWS, TARGET, WIDTH, graph_tuner, matmul_task, trial_of, twin_layers, weights
 
 import tensmith as ts
 from tensmith import autotune, compiler, ops
@@ -25,16 +25,16 @@ from tensmith.plan.ir import fingerprint_weights
 from tensmith.runtime.artifact import TensorSpec
 
 INT16, MIXED = replace(TARGET, precisions=("int16",)), replace(TARGET, precisions=("fp32", "int16"))
-SAMPLES = [{"x": x} for x in np.random.default_rng(0).standard_normal((6, 96, 128), np.float32)]
+SAMPLES = [{"x": x} for x in np.random.default_rng(0).standard_normal((6, ROWS, WIDTH), np.float32)]
 pytestmark = pytest.mark.skipif(not TARGET.narrow_dot("int16"), reason="this CPU has no int16 products")
 
 
 def touchy_layers(offset=100.0):
     """The second layer's weights cancel a large offset in its input, which narrow products round everything else to."""
     with ts.GraphBuilder() as builder:
-        x = builder.input("x", (96, 128))
+        x = builder.input("x", (ROWS, WIDTH))
         for seed in range(4):
-            w = weights(128, 128, seed=seed).data
+            w = weights(WIDTH, WIDTH, seed=seed).data
             if seed == 1:
                 x, w = ops.add(x, offset), w - w.mean(axis=0)
             x = ops.relu(ops.matmul(x, ts.constant(w)))

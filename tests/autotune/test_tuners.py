@@ -104,7 +104,8 @@ def test_knobs_without_effect_cost_no_trials():
 
 def test_a_space_suits_the_sizes_that_are_measured():
     typical, large = (matmul_task(twin_layers(rows="batch"), sizes=sizes) for sizes in (None, {"batch": 4000}))
-    assert large.default == typical.default and len(large.config_space.defaults) == 2
+    assert large.default == typical.default
+    assert [choice.implementation for choice in large.config_space.defaults].count("matmul") == 2
     assert set(large.config_space.knobs["matmul"]["task_rows"]) >= {
         *typical.config_space.knobs["matmul"]["task_rows"],
         2000,

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from reference import run_reference
-from tunable import TARGET, changed, matmul_task, plan_of, trial_of, twin_layers
+from tunable import ROWS, TARGET, WIDTH, changed, matmul_task, plan_of, trial_of, twin_layers
 
 import tensmith as ts
 from tensmith import autotune, kernels
@@ -42,7 +42,7 @@ def test_a_real_gain_is_applied_and_the_log_alone_gives_the_same_plan(path, monk
     tuning = autotune.tune_graph(graph, TARGET, budget=4, log=path)
     assert len(tuning.verdict.choices) >= 2 and tuning.tuned_seconds < tuning.untuned_seconds
     assert load_from_file(path)[2:] == [*tuning.trials, tuning.verdict]
-    feeds = {"x": np.random.default_rng(0).standard_normal((96, 128), np.float32)}
+    feeds = {"x": np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)}
     np.testing.assert_allclose(ts.Model(tuning.artifact).run(feeds), run_reference(graph, feeds), rtol=1e-4)
     pick_best(path, path)
     with autotune.apply_history_best(path):
@@ -138,7 +138,7 @@ def test_an_implementation_without_knobs_is_measured_once_and_can_win(path, monk
         return compiler.build(graph, plan)
 
     usual, option = MatmulKernel.default, replace(QUICK, builder=autotune.LocalBuilder(build_func=build, n_parallel=1))
-    monkeypatch.setattr(kernels, "KERNELS", [*kernels.KERNELS, Fixed])
+    monkeypatch.setattr(kernels, "KERNELS", [*(x for x in kernels.KERNELS if x.name != "matmul_paired"), Fixed])
     monkeypatch.setattr(MatmulKernel, "default", classmethod(lambda _, problem: replace(usual(problem), **SLOW)))
     monkeypatch.setattr(MatmulKernel, "space", classmethod(lambda _, problem: {}))
     tuner = autotune.GATuner(matmul_task())
@@ -195,7 +195,7 @@ def test_ten_grid_trials_on_resnet_apply_only_what_beat_the_default(path):
     graph = ts.zoo.get("resnet18")
     tasks = autotune.extract_from_program(graph, target=TARGET, ops=["conv"])
     assert sum(task.count for task in tasks) == 20
-    for task in [task for task in tasks if task.default.implementation == "conv"][-4:]:
+    for task in [task for task in tasks if task.default.implementation != "winograd"][-4:]:
         autotune.GridSearchTuner(task).tune(10, QUICK, callbacks=[autotune.callback.log_to_file(path)])
     trials = load_from_file(path)
     assert len(trials) == 40 and sum(trial.is_default for trial in trials) == 4

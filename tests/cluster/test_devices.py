@@ -24,7 +24,7 @@ from distributed import Client, Status
 from reference import run_reference
 from sabotage import ERRORS, sabotaged
 from small_models import classifier, lookup
-from tunable import changed, twin_layers
+from tunable import ROWS, WIDTH, changed, twin_layers
 
 import tensmith as ts
 from tensmith import autotune, te
@@ -160,7 +160,7 @@ def test_a_model_is_tuned_and_checked_on_a_device_of_another_kind(cluster, tmp_p
     machines = {record.machine if isinstance(record, Verdict) else record.setting.machine for record in records}
     assert {(x.cpu, x.vector_bytes, x.threads) for x in machines} == {(OLD.cpu, 16, 1)} and model.target == OLD
     assert isinstance(records[-1], Verdict) and not any(isinstance(x, Trial) and x.error for x in records)
-    feeds = {"x": np.random.default_rng(0).standard_normal((96, 128), np.float32)}
+    feeds = {"x": np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)}
     np.testing.assert_allclose(model.run(feeds), run_reference(graph, feeds), rtol=1e-4)
 
 

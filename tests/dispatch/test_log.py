@@ -195,8 +195,9 @@ def test_what_is_no_source_of_records_is_refused(source):
         log.load(source)
 
 
-def test_pruning_reaches_the_disk_before_it_replaces_the_log(task, tmp_path, monkeypatch):
-    log.append(path := tmp_path / "log", [trial_of(task, 0.9, rows=4), trial_of(task, 0.8, rows=2)])
+def test_pruning_reaches_the_disk_before_it_replaces_the_log(path, monkeypatch):
+    task = matmul_task()
+    log.append(path, [trial_of(task, 0.9, rows=4), trial_of(task, 0.8, rows=2)])
     before, seen = path.read_bytes(), []
     monkeypatch.setattr("os.fsync", lambda _: seen.append(path.read_bytes()))
     assert len(log.pick_best([], path)) == 1

@@ -7,6 +7,7 @@ from tensmith.passes import (
     attention,
     borders,
     branches,
+    gathers,
     integers,
     joins,
     packing,
@@ -19,7 +20,8 @@ from tensmith.passes import (
 )
 from tensmith.target import Target
 
-_RULES = [rule for module in (algebra, branches, attention, views, reductions, borders, joins) for rule in module.RULES]
+_MODULES = (algebra, branches, attention, views, gathers, reductions, borders, joins)
+_RULES = [rule for module in _MODULES for rule in module.RULES]
 _MOST_ROUNDS = 6
 
 

@@ -1,0 +1,86 @@
+"""Simplifies gathers whose indices are constants, as those of `unfold`, `as_strided` and relative positions are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith import ops, sym
+from tensmith.compute.tensor import Tensor
+from tensmith.graph import Kind, Op, TensorType, Value, apply, constant
+from tensmith.graph.rewrite import Site
+from tensmith.loops.expr import Expr
+from tensmith.ops.indexing import Gather, GatherElements
+from tensmith.ops.products import Matmul
+from tensmith.ops.views import Expand
+from tensmith.passes.match import is_call
+from tensmith.sym import Shape
+
+_WORTH_BELOW = 0.85  # of a product's columns
+
+
+@dataclass(frozen=True)
+class Strided(Op):
+    """Reads `axis` at `start`, plus a step for each of the result's axes. Every such position must exist."""
+
+    kind = Kind.VIEW
+    axis: int
+    shape: Shape
+    start: int
+    steps: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, self.shape)
+
+    def element(self, index: Shape, x: Tensor) -> Expr:
+        position = self.start + sum(i * step for i, step in zip(index, self.steps, strict=True))
+        return x[(*index[: self.axis], position, *index[self.axis + 1 + len(index) - len(x.shape) :])]
+
+
+def _progression(indices: Value, rank: int) -> list[int] | None:
+    """The first index, and the step along each of `rank` axes, if that is all there is to them."""
+    if isinstance(indices.op, Expand):
+        return _progression(indices.inputs[0], rank)
+    if is_call(indices.op, ops.add) and indices.dtype.size == 8:
+        first, second = (_progression(x, rank) for x in indices.inputs)
+        return [a + b for a, b in zip(first, second, strict=True)] if first and second else None
+    if indices.data is None or indices.data.size == 0:
+        return None
+    data = indices.data.astype(np.int64)[(None,) * (rank - indices.rank)]
+    gaps = [np.diff(data, axis=axis) for axis in range(rank)]
+    steps = [int(gap.flat[0]) if gap.size else 0 for gap in gaps]
+    return [int(data.flat[0]), *steps] if all((gap == n).all() for gap, n in zip(gaps, steps, strict=True)) else None
+
+
+def name_strided(site: Site) -> Value | None:
+    """gather(x, evenly spaced indices) -> a view of x, which needs no table and no checks"""
+    if not isinstance(op := site.op, Gather | GatherElements) or not site.inputs[0].dtype.is_float:
+        return None
+    x, indices = site.inputs
+    if x.data is not None or (progression := _progression(indices, indices.rank)) is None:
+        return None
+    (start, *steps), shape = progression, op.infer(x.type, indices.type).shape
+    spans = [step * (n - 1) for step, n in zip(steps, indices.shape, strict=True)]
+    low, high = (start + sum(bound(span, 0) for span in spans) for bound in (sym.minimum, sym.maximum))
+    if not sym.nonnegative(low) or not sym.at_most(high, x.shape[op.axis] - 1):
+        return None
+    if isinstance(op, Gather):
+        steps = [*[0] * op.axis, *steps, *[0] * (x.rank - op.axis - 1)]
+    elif not all(sym.at_most(n, x.shape[axis]) for axis, n in enumerate(shape) if axis != op.axis):
+        return None
+    return apply(Strided(op.axis, shape, start, tuple(steps)), x)
+
+
+def drop_unread_columns(site: Site) -> Value | None:
+    """gather(matmul(x, w), indices) -> the same, over only the columns of w from the least index to the greatest"""
+    if not isinstance(site.op, Gather | GatherElements) or not isinstance((product := site.inputs[0]).op, Matmul):
+        return None
+    (x, w), indices = product.inputs, site.inputs[1].data
+    if w.data is None or indices is None or site.op.axis != product.rank - 1 or not site.sole_user_of(product):
+        return None
+    low, high, columns = int(indices.min(initial=w.data.shape[-1])), int(indices.max(initial=0)), w.data.shape[-1]
+    if not 0 <= low <= high < columns or high - low + 1 >= _WORTH_BELOW * columns:
+        return None
+    return apply(site.op, apply(product.op, x, ops.narrow(w, -1, low, high - low + 1)), constant(indices - low))
+
+
+RULES = (drop_unread_columns, name_strided)

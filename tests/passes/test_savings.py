@@ -54,7 +54,7 @@ def test_parallel_branches_become_one_convolution(groups):
     def branches(x):
         normal = ops.add(ops.mul(x, weight(4, 1, 1)), weight(4, 1, 1, seed=1))
         small, large, again = (conv(x, 4, size, groups, seed) for seed, size in enumerate((1, 3, 3)))
-        return [ops.add(ops.add(ops.add(normal, small), large), again)]
+        return [ops.add(ops.add(ops.add(ops.add(0, normal), small), large), again)]
 
     assert simplified(branches, (2, 4, 5, 6)) == ["conv", "add"]
 

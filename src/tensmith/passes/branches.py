@@ -1,6 +1,7 @@
 """Merges the parallel linear branches that networks such as RepVGG and MobileOne are trained with."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -14,29 +15,29 @@ from tensmith.passes.match import either_way, is_finite_constant
 
 @dataclass(frozen=True)
 class _Branch:
-    """conv(source, weights) + bias. Without a `conv`, it is source * weights + bias, as a lone batch norm is."""
+    """conv(source, weights) + biases. Without a `conv`, it is source * weights + biases, as a lone batch norm is."""
 
     source: Value
     conv: Conv | None
     weights: Array
-    bias: Value | None
+    biases: tuple[Value, ...]
 
 
 def _is_per_channel(x: Value, like: Value) -> bool:
     return (1,) * (like.rank - x.rank) + x.shape == (1, like.shape[1], *[1] * (like.rank - 2))
 
 
-def _branch(site: Site, y: Value, bias: Value | None = None) -> _Branch | None:
+def _branch(site: Site, y: Value, biases: tuple[Value, ...] = ()) -> _Branch | None:
     if not site.sole_user_of(y):
         return None
     if isinstance(y.op, Conv) and not y.op.fill and (weights := y.inputs[1].data) is not None:
-        return _Branch(y.inputs[0], y.op, weights, bias)
+        return _Branch(y.inputs[0], y.op, weights, biases)
     for x, scale in either_way(y, ops.mul):
         if scale.data is not None and x.shape == y.shape and _is_per_channel(scale, y):
-            return _Branch(x, None, scale.data.ravel(), bias)
-    for x, shift in either_way(y, ops.add) if bias is None else ():
+            return _Branch(x, None, scale.data.ravel(), biases)
+    for x, shift in either_way(y, ops.add):
         if is_finite_constant(shift) and x.shape == y.shape:
-            return _branch(site, x, shift)
+            return _branch(site, x, (*biases, shift))
     return None
 
 
@@ -73,8 +74,8 @@ def merge_branches(site: Site) -> Value | None:
         extra = _as_weights(other, wide.conv, wide.weights.shape)
         if extra is not None and np.isfinite(extra).all() and np.isfinite(wide.weights).all():
             merged = apply(wide.conv, wide.source, constant(wide.weights + extra))
-            bias = ops.add(wide.bias, other.bias) if wide.bias and other.bias else wide.bias or other.bias
-            return ops.add(merged, bias) if bias else merged
+            biases = (*wide.biases, *other.biases)
+            return ops.add(merged, reduce(ops.add, biases)) if biases else merged
     return None
 
 

@@ -1,138 +1,106 @@
-"""Other families of architectures with random weights, at odd sizes and batches: do the defaults generalise?"""
+"""Architectures that the defaults have been adjusted to, with random weights, at odd sizes and batches."""
 
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import numpy as np
-from models import Benchmark, Feeds, export, image
-
-
-def write(make: Callable, feeds: Callable[[], Feeds], dynamo: bool, path: Path) -> None:
-    """Batch norms get real statistics, or the signal would fade into subnormals that slow only some engines."""
-    import torch
-
-    torch.manual_seed(0)
-    network = make().eval()
-    for weight in network.parameters():
-        if weight.ndim > 1 and not weight.any():
-            torch.nn.init.normal_(weight, std=0.02)
-    norms = [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)]
-    for norm in norms:
-        norm.momentum = 1.0
-        torch.nn.init.uniform_(norm.weight, 0.2, 0.6)
-        norm.train()
-    if norms:
-        with torch.no_grad():
-            network(torch.randn(2, *feeds()["x"].shape[1:]))
-    export(network, feeds(), path, {}, dynamo)
-
-
-def from_timm(name: str, **settings):
-    import timm
-
-    return timm.create_model(name, **settings)
-
-
-def from_torchvision(name: str, **settings):
-    import torchvision
-
-    return torchvision.models.get_model(name, **settings)
-
-
-def segmenter(name: str):
-    network = from_torchvision(name, weights_backbone=None)
-    network.register_forward_hook(lambda module, inputs, output: (output["out"],))
-    return network
-
-
-def from_transformers(kind: str, family: str, **settings):
-    import transformers
-
-    config = transformers.AutoConfig.for_model(family, **settings)
-    return getattr(transformers, kind).from_config(config, attn_implementation="eager")
-
-
-def upscaler(width: int = 32, depth: int = 6):
-    from torch import nn
-
-    body = [layer for _ in range(depth) for layer in (nn.Conv2d(width, width, 3, padding=1), nn.PReLU(width))]
-    return nn.Sequential(
-        nn.Conv2d(3, width, 5, padding=2), *body, nn.Conv2d(width, 12, 3, padding=1), nn.PixelShuffle(2)
-    )
-
-
-def tabular():
-    from torch import nn
-
-    layers = [(nn.Linear(a, b), nn.LayerNorm(b), nn.SiLU()) for a, b in ((37, 200), (200, 100), (100, 50))]
-    return nn.Sequential(*(part for layer in layers for part in layer), nn.Linear(50, 3), nn.Softmax(-1))
-
-
-def floats(*shape: int) -> Feeds:
-    return {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
-
-
-def words(batch: int, length: int) -> Feeds:
-    return {"input_ids": np.random.default_rng(0).integers(5, 9000, (batch, length))}
-
-
-def entry(name: str, make: Callable, feeds: Callable[[], Feeds], dynamo: bool = False) -> tuple[str, Benchmark]:
-    return name, Benchmark(name, partial(write, make, feeds, dynamo), feeds)
-
-
-def timm_entry(
-    name: str, batch: int = 1, height: int = 224, width: int = 224, dynamo: bool = False, **settings
-) -> tuple[str, Benchmark]:
-    return entry(name, partial(from_timm, name, **settings), partial(image, batch, height, width), dynamo)
-
-
-VARIETY = dict(
-    [
-        timm_entry("resnext50_32x4d"),
-        timm_entry("regnety_008", 3, 200, 232),
-        timm_entry("densenet121"),
-        timm_entry("inception_v3", 1, 299, 299),
-        timm_entry("mobilenetv3_small_100"),
-        timm_entry("ghostnet_100", 3),
-        timm_entry("cspdarknet53", 1, 320, 416),
-        timm_entry("resnet50_gn"),
-        timm_entry("swin_tiny_patch4_window7_224"),
-        timm_entry("mobilevit_xs", 1, 256, 256),
-        timm_entry("mixer_s16_224"),
-        timm_entry("poolformer_s12"),
-        entry("shufflenet_v2", partial(from_torchvision, "shufflenet_v2_x1_0"), image),
-        entry("squeezenet", partial(from_torchvision, "squeezenet1_1"), partial(image, 16, 227, 227)),
-        entry("deeplab", partial(segmenter, "deeplabv3_mobilenet_v3_large"), partial(image, 1, 520, 520)),
-        entry(
-            "segformer",
-            partial(from_transformers, "AutoModelForSemanticSegmentation", "segformer"),
-            partial(image, 1, 512, 512),
-        ),
-        entry("upscaler", upscaler, partial(image, 1, 540, 960)),
-        entry(
-            "wav2vec2",
-            partial(from_transformers, "AutoModel", "wav2vec2", num_hidden_layers=2),
-            partial(floats, 1, 48000),
-        ),
-        entry("t5_encoder", partial(from_transformers, "AutoModelForTextEncoding", "t5"), partial(words, 3, 77)),
-        entry(
-            "deberta",
-            partial(
-                from_transformers,
-                "AutoModel",
-                "deberta-v2",
-                vocab_size=9000,
-                hidden_size=384,
-                num_attention_heads=6,
-                intermediate_size=1536,
-                num_hidden_layers=4,
-                relative_attention=True,
-                pos_att_type="p2c|c2p",
-                position_buckets=256,
-            ),
-            partial(words, 1, 200),
-        ),
-        entry("tabular", tabular, partial(floats, 16, 37)),
-    ]
+from architectures import (
+    BATCH,
+    DECODER,
+    ENCODER,
+    IMAGE,
+    SEQ2SEQ,
+    TEXT,
+    VIT,
+    VOCABULARY,
+    entry,
+    floats,
+    from_torchvision,
+    from_transformers,
+    padded_words,
+    segmenter,
+    timm_entry,
+    transformer_entry,
+    translation,
+    words,
 )
+from models import image
+from networks import scorer, tabular, upscaler, vocoder
+
+_CONVOLUTIONAL = [
+    timm_entry("resnext50_32x4d"),
+    timm_entry("regnety_008", 3, 200, 232),
+    timm_entry("densenet121"),
+    timm_entry("inception_v3", 1, 299, 299),
+    timm_entry("mobilenetv3_small_100"),
+    timm_entry("ghostnet_100", 3),
+    timm_entry("cspdarknet53", 1, 320, 416),
+    timm_entry("resnet50_gn"),
+    timm_entry("xception41", 1, 299, 299),
+    timm_entry("res2net50_26w_4s", 1, 231, 197),
+    timm_entry("hrnet_w18_small", 3, 192, 256),
+    timm_entry("mixnet_s", dynamo=True),
+    timm_entry("rexnet_100", 16, 129, 129),
+    timm_entry("convnextv2_atto", 3, 200, 264, dynamo=True),
+    timm_entry("repvit_m0_9"),
+    timm_entry("dla46x_c", 3, 160, 192, axes=BATCH),
+    timm_entry("inception_next_atto", 16, 97, 129),
+    timm_entry("tf_efficientnetv2_b0", 1, 225, 257, axes=IMAGE),
+    timm_entry("mobileone_s0", 16, 129, 129, axes=BATCH),
+    entry("shufflenet_v2", partial(from_torchvision, "shufflenet_v2_x1_0"), image),
+    entry("squeezenet", partial(from_torchvision, "squeezenet1_1"), partial(image, 16, 227, 227)),
+    entry("r2plus1d_18", partial(from_torchvision, "r2plus1d_18"), partial(floats, 1, 3, 4, 56, 56)),
+]
+
+_MIXING = [
+    timm_entry("swin_tiny_patch4_window7_224"),
+    timm_entry("mobilevit_xs", 1, 256, 256),
+    timm_entry("mixer_s16_224"),
+    timm_entry("poolformer_s12"),
+    timm_entry("edgenext_xx_small", 1, 256, 256),
+    timm_entry("maxvit_rmlp_pico_rw_256", 1, 256, 256),
+    timm_entry("pvt_v2_b0", 1, 512, 384, dynamo=True),
+    timm_entry("levit_128s", 3),
+    timm_entry("gmlp_ti16_224", 3, dynamo=True),
+    timm_entry("halonet26t", 1, 256, 256, dynamo=True),
+    transformer_entry("clip_vision_model", partial(image, 3), axes=BATCH, patch_size=16, **VIT),
+]
+
+_SWIN2SR = {"depths": [2, 2], "num_heads": [6, 6], "embed_dim": 60, "upsampler": "pixelshuffledirect"}
+_DENSE = [
+    entry("deeplab", partial(segmenter, "deeplabv3_mobilenet_v3_large"), partial(image, 1, 520, 520)),
+    entry("lraspp", partial(segmenter, "lraspp_mobilenet_v3_large"), partial(image, 1, 641, 513), dynamo=True),
+    transformer_entry("segformer", partial(image, 1, 512, 512), kind="AutoModelForSemanticSegmentation"),
+    transformer_entry("glpn", partial(image, 1, 256, 320), kind="AutoModelForDepthEstimation", depths=[1, 1, 1, 1]),
+    transformer_entry("swin2sr", partial(image, 1, 96, 128), kind="AutoModelForImageToImage", **_SWIN2SR),
+    entry("upscaler", upscaler, partial(image, 1, 540, 960)),
+]
+
+_AUDIO = [
+    transformer_entry("wav2vec2", partial(floats, 1, 48000), num_hidden_layers=2),
+    transformer_entry("sew-d", partial(floats, 1, 32000), axes=TEXT, **ENCODER),
+    entry("hifigan", vocoder, partial(floats, 1, 87, 80)),
+]
+
+_FOUR_LAYERS = {"vocab_size": VOCABULARY, "num_hidden_layers": 4}
+_RELATIVE = {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_buckets": 256}
+_DEBERTA = ENCODER | _FOUR_LAYERS | _RELATIVE | {"intermediate_size": 1536}
+_BART = {"vocab_size": VOCABULARY, "d_model": 512, "encoder_layers": 3, "decoder_layers": 3, "use_cache": False}
+_LANGUAGE = [
+    entry("t5_encoder", partial(from_transformers, "AutoModelForTextEncoding", "t5"), partial(words, 3, 77)),
+    entry("deberta", partial(from_transformers, "AutoModel", "deberta-v2", **_DEBERTA), partial(words, 1, 200)),
+    transformer_entry("mobilebert", partial(words, 1, 101), vocab_size=VOCABULARY, num_hidden_layers=8),
+    transformer_entry("mpnet", partial(words, 16, 23), dynamo=True, **_FOUR_LAYERS),
+    transformer_entry("modernbert", partial(words, 1, 300), dynamo=True, pad_token_id=0, **_FOUR_LAYERS),
+    transformer_entry(
+        "longformer", partial(padded_words, 1, 512), attention_window=64, max_position_embeddings=1026, **ENCODER
+    ),
+    transformer_entry("bart", partial(translation, 3, 45, 19), **_BART),
+    transformer_entry("marian", partial(translation, 16, 21, 13), **SEQ2SEQ),
+    transformer_entry("qwen2", partial(padded_words, 3, 37), True, TEXT, "AutoModelForCausalLM", **DECODER),
+]
+
+_TABULAR = [
+    entry("tabular", tabular, partial(floats, 16, 37)),
+    entry("scorer", scorer, partial(floats, 3, 13), dynamo=True),
+]
+
+VARIETY = dict([*_CONVOLUTIONAL, *_MIXING, *_DENSE, *_AUDIO, *_LANGUAGE, *_TABULAR])

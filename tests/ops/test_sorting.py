@@ -18,9 +18,16 @@ def test_top_k_breaks_ties_by_index(dtype, axis, largest):
         node.run(x1=np.array([301]))
 
 
+@pytest.mark.parametrize(("count", "axis", "largest"), [(1, 0, 1), (1, 1, 0), (3, 0, 1)])
+def test_a_fixed_few_are_the_first_of_their_equals(count, axis, largest):
+    x = np.round(2 * normal(70, 37))
+    OneNode("TopK", x, fixed([count]), axis=axis, largest=largest, outputs=2).matches_reference(tolerance=0)
+
+
 def test_nan_sorts_above_infinity_and_zeros_are_equal():
     x = np.float16([0.0, np.nan, -np.inf, -0.0, np.inf, -np.nan, -3])
     assert OneNode("TopK", x, fixed([7]), outputs=2).run()[1].tolist() == [1, 5, 4, 0, 3, 6, 2]
+    assert OneNode("TopK", x, fixed([1]), outputs=2).run()[1].tolist() == [1]
 
 
 @pytest.mark.parametrize("attributes", [{}, {"axis": 1, "sorted": 0}])

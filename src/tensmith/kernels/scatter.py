@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tensmith import sym
 from tensmith.compute.lower import read
 from tensmith.dtypes import float32
-from tensmith.kernels.base import Launch, Operands, Scratch
+from tensmith.kernels.base import CACHE_LINE, Launch, Operands, Scratch
 from tensmith.kernels.generic import computing
 from tensmith.kernels.rowwise import Rowwise, for_each_row
 from tensmith.loops.builder import index_from, loop
@@ -38,5 +38,14 @@ class ScatterKernel(Rowwise[Scatter]):
                         apply(self.op.combine, place.load(lanes, mask), value) if self.op.combine else value, mask
                     )
 
-        yield computing(x, output, self.target)
+        if self._stays_on_one_core():
+            yield computing(x, output, self.target, work=sym.LARGEST)
+        else:
+            yield computing(x, output, self.target)
         yield for_each_row(sym.ceil_div(width, _STRIP), count * _STRIP // lanes, update_strip)
+
+    def _stays_on_one_core(self) -> bool:
+        """Whether one task updates most lines of a small tensor. It would have to fetch those that others copied."""
+        x, _, updates = self.problem.inputs
+        (count, width), size = map(self.problem.likely, updates.shape), self.problem.likely(x.size) * x.dtype.size
+        return not self.target.gpu and width <= _STRIP and size <= min(self.target.l2, count * CACHE_LINE)

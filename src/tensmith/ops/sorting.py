@@ -14,7 +14,7 @@ from tensmith.ops.arithmetic import equal, maximum, sub, where
 from tensmith.ops.cumulative import accumulate
 from tensmith.ops.elementwise import as_value, cast, elementwise
 from tensmith.ops.indexing import concat, gather, gather_elements
-from tensmith.ops.reductions import reduce
+from tensmith.ops.reductions import arg_extreme, reduce
 from tensmith.ops.scattering import scatter_elements
 from tensmith.ops.views import full, iota, narrow, normal_axis, reshape, swap_axes, transpose
 from tensmith.sym import Dim
@@ -53,6 +53,9 @@ def sort_keys(x: Expr, *, descending: bool = False) -> Expr:
 def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     """(elements, their indices), in order. With the size of the axis as `count`, it is a stable sort."""
     axis = normal_axis(axis, x.rank)
+    if count == 1 and sym.at_most(1, x.shape[axis]):  # a reduction can take many short rows at once
+        best = arg_extreme("min", sort_keys(x, descending=largest), axis)
+        return gather_elements(x, best, axis), best
     x = swap_axes(x, axis, -1)
     rows, size = sym.product(x.shape[:-1]), x.shape[-1]
     indices = apply(Smallest(count), reshape(sort_keys(x, descending=largest), (rows, size)))

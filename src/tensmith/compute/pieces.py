@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 
 from tensmith import sym
 from tensmith.compute.formula import Formula
@@ -12,11 +14,10 @@ from tensmith.compute.schedule import Schedule, axes_by_spacing
 from tensmith.compute.tensor import Guard, Tensor, axes_over, lookups_in
 from tensmith.compute.view import View
 from tensmith.loops.builder import when
-from tensmith.loops.expr import TRUE, Apply, as_dim, less, postorder
+from tensmith.loops.expr import Apply, as_dim, less, postorder
 from tensmith.sym import Dim, Shape
 
 _SPARE_COST = 64  # instructions that the pieces may repeat, since each has its own code
-_MOST_PIECES = 64
 _LEAST_SIZE = 1024
 _MOST_WRAPS = 2  # as in padding that wraps around at both ends
 
@@ -32,7 +33,7 @@ def find_pieces(formula: Formula, tensor: Tensor) -> dict[Region, int]:
             pending += halves
         else:
             pieces[box] = part.cost + 1
-        if sum(pieces.values()) > formula.cost + _SPARE_COST or len(pieces) + len(pending) > _MOST_PIECES:
+        if sum(pieces.values()) + len(pending) > formula.cost + _SPARE_COST:
             return {}
     return pieces
 
@@ -111,11 +112,9 @@ class Piecewise:
             tensor = _cropped(self.tensor, box)
             axes = axes_over(tensor.shape)
             output = View(self.output.base, tensor.shape, axes, self.output.offset_of(_moved(axes, box)))
-            part, filled = tuple(map(_overlap, region, box)), TRUE
-            for span in part:
-                filled = filled & less(0, span.size)
+            part = tuple(map(_overlap, region, box))
             schedule = Schedule(tensor, output, self.lanes, part)
-            with when(filled):
+            with when(reduce(and_, (less(0, span.size) for span in part))):
                 schedule.compute(schedule.region)
 
 

@@ -156,8 +156,8 @@ class Schedule:
         """A softmax finds its exponentials once, and leaves them here until it knows their sum."""
         assert self._repeated and self.along
         x, again = self._repeated
-        terms = {x: (base, sym.substitute(offset, {self.along: x.axes[0]}))}
-        return replace(scope, terms=terms, held={again: (base, offset)})
+        by_term = sym.substitute(offset, {self.along: x.axes[0]})
+        return replace(scope, terms={x: (base, by_term)}, held={again: (base, offset)})
 
     def _nest(self, scope: Scope, axes: Sequence[Symbol], spans: dict[Symbol, Span]) -> None:
         scope.hoist(self.formula.root, axes)
@@ -240,7 +240,7 @@ class Schedule:
                 along: corner[along] + (row if full else sym.minimum(row, sizes[along] - 1)),
             }
             rows.append((x.source.base + sym.substitute(self.formula.offsets[x], index)).load(lanes, mask))
-        for row, column in enumerate(transposed(rows)):
+        for row, column in enumerate(transposed(rows)[: sym.interval(sizes[across])[1]]):
             (square + row * lanes).store(column)
         return square
 

@@ -6,6 +6,7 @@ prefers another layout pays for both conversions.
 
 import statistics
 import sys
+import textwrap
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +20,7 @@ from timing import turn
 import tensmith
 from tensmith.target import available_cores
 
-SECONDS = 0.05  # for each engine and case
+SECONDS = 0.03  # for each engine and case
 RNG = np.random.default_rng(0)
 
 
@@ -81,7 +82,7 @@ class Case:
             return "x".join(map(str, getattr(x, "shape", x))) + (f":{x.dtype}" if isinstance(x, Fed) else "")
 
         parts = [*(shape(x) for x in self.operands if x is not None), *(f"{k}={v}" for k, v in self.attributes.items())]
-        return f"{self.op} {' '.join(parts)}"
+        return textwrap.shorten(f"{self.op} {' '.join(parts)}", 100)
 
 
 def products():
@@ -126,6 +127,7 @@ def sampling():
         yield Case("Resize", (1, 64, 64, 64), None, np.float32([1, 1, 2, 2]), mode=mode)
     yield Case("GridSample", (8, 32, 40, 40), Fed("float32", (8, 300, 4, 2), -1, 1))
     yield Case("GridSample", (1, 3, 384, 512), Fed("float32", (1, 384, 512, 2), -1, 1), padding_mode="border")
+    yield Case("Resize", (1, 3, 1080, 1920), None, None, ints(1, 3, 64, 64), mode="linear")
     yield Case("Resize", (1, 256, 20, 20), None, np.float32([1, 1, 2, 2]))
     yield Case("Resize", (1, 3, 720, 1280), None, None, ints(1, 3, 224, 224), mode="linear", antialias=1)
     yield Case("Resize", (1, 480, 640, 3), None, None, ints(1, 320, 320, 3), mode="linear")
@@ -147,6 +149,7 @@ def reductions():
         yield from (Case(op, row, axis=1) for op in ("ArgMax", "Softmax", "LogSoftmax"))
     yield from (Case(op, (3000001,)) for op in ("ReduceSum", "ReduceMax"))
     yield from (Case("ReduceMax", Fed(dtype, (1000, 1000)), ints(1)) for dtype in ("int64", "uint8"))
+    yield from (Case("ReduceSum", shape, ints(1)) for shape in [(16, 128, 1024), (4, 777, 768)])
     yield Case("Softmax", (12, 197, 197))
     yield Case("Softmax", (1, 4, 16, 8400), axis=2)
     yield Case("CumSum", indices(2, 8, 4096), np.array(1))
@@ -206,6 +209,7 @@ def moves():
         ((1, 2, 58, 28, 28), (0, 2, 1, 3, 4)),
         ((300, 400, 2), (1, 0, 2)),
         ((20000, 7, 7), (0, 2, 1)),
+        ((20000, 5), (1, 0)),
     ]:
         yield Case("Transpose", shape, perm=order)
     yield Case("Transpose", Fed("uint8", (720, 1280, 3)), perm=(2, 0, 1))
@@ -219,6 +223,7 @@ def moves():
     yield Case("Concat", (12, 500, 64), (12, 1, 64), axis=1)
     yield Case("Concat", *[(1000, 13)] * 26, axis=1)
     yield Case("Split", (1000, 2304), outputs=3, axis=1, num_outputs=3)
+    yield Case("Split", (256, 128), outputs=2, num_outputs=2)
     yield Case("Split", (100000, 4), outputs=4, axis=1, num_outputs=4)
     yield Case("Slice", (1, 3, 640, 640), ints(0, 1), ints(640, 640), ints(2, 3), ints(2, 2))
     yield Case("Slice", (25200, 85), ints(0), ints(4), ints(1))
@@ -247,17 +252,19 @@ def lookups():
     yield Case("ScatterElements", (1000, 64), indices(1000, 20000, 64), (20000, 64), reduction="add")
     yield Case("ScatterElements", (64, 5000), indices(5000, 64, 1), (64, 1), axis=1)
     yield Case("ScatterND", (10000, 64), indices(10000, 3000, 1), (3000, 64), reduction="add")
+    yield Case("MaxUnpool", (1, 32, 40, 40), indices(204800, 1, 32, 40, 40), kernel_shape=[2, 2], strides=[2, 2])
     yield Case("Compress", (20000, 85), flags(20000), axis=0)
     for shape, count in [((1, 50257), 50), ((1000, 100), 5), ((4, 20000), 20000), ((1, 24000), 300), ((4096, 8), 2)]:
         yield Case("TopK", shape, ints(count), outputs=2)
-    yield Case("TopK", (512, 1000), ints(1), outputs=2)
-    yield Case("TopK", (200, 2000), ints(10), outputs=2, axis=0)
+    yield from (Case("TopK", (512, 1000), ints(1), outputs=2, axis=axis) for axis in (0, 1))
+    yield Case("TopK", (4096, 49), ints(3), outputs=2, axis=0)
     yield Case("Unique", indices(1000, 100000))
     yield from (Case("NonZero", x) for x in (indices(2, 500, 500), flags(200000)))
 
 
 def sequences():
     yield Case("LSTM", (200, 1, 80), weights(1, 512, 80) / 9, weights(1, 512, 128) / 11, hidden_size=128)
+    yield Case("LSTM", (100, 32, 64), weights(1, 256, 64) / 8, weights(1, 256, 64) / 8, hidden_size=64)
     both = {"hidden_size": 256, "direction": "bidirectional"}
     yield Case("LSTM", (30, 8, 256), weights(2, 1024, 256) / 16, weights(2, 1024, 256) / 16, **both)
     yield Case("GRU", (50, 16, 33), weights(1, 192, 33) / 6, weights(1, 192, 64) / 8, hidden_size=64)

@@ -284,7 +284,8 @@ def speed_up(case: Case) -> tuple[float, str]:
     ours = statistics.median(turn(partial(model.run, feeds), SECONDS))
     peer = with_onnxruntime(file, available_cores())
     theirs = statistics.median(turn(partial(peer, feeds), SECONDS))
-    wrong = "" if largest_error(model.run(feeds), peer(feeds)) <= 10 * TOLERANCE else " WRONG"
+    results = ([y.astype(float) for y in run(feeds)] for run in (model.run, peer))  # booleans cannot be subtracted
+    wrong = "" if largest_error(*results) <= 10 * TOLERANCE else " WRONG"
     return theirs / ours, f"{1e6 * ours:9.0f} µs {1e6 * theirs:9.0f} µs  {case}{wrong}"
 
 

@@ -73,6 +73,12 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         rows, columns, depth = map(problem.likely, (*problem.output.shape[-2:], problem.inputs[1].shape[-2]))
         return rows, columns, depth, problem.target.lanes(problem.output.dtype)
 
+    @staticmethod
+    def _stays_packed(problem: Problem[Matmul], columns: int) -> bool:
+        """Whether a thread keeps so many columns of a run-time operand, or each block of rows packs them again."""
+        right = problem.inputs[1]
+        return columns * problem.likely(right.shape[-2]) * right.dtype.size <= problem.target.l2 // 3
+
     @classmethod
     def default(cls, problem: Problem[Matmul]) -> MatmulConfig:
         problem = sparing_registers(problem, dot_for(problem))
@@ -86,7 +92,7 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes), precision.size)
         if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
             split = Split(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
-        elif not problem.constant[1] and split.columns < columns:  # each block of rows packs it again
+        elif not problem.constant[1] and (split.columns < columns or not cls._stays_packed(problem, columns)):
             split = replace(split, rows=max(split.rows, min(_REPAY_PACKING, -(-rows // target.cores))))
         elif depth <= _SHALLOW and split.columns >= _LONG_ROW:  # storing is the cost, and is quickest row after row
             split = replace(split, rows=height)
@@ -172,8 +178,7 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         if view and view.is_dense_along(-1) and (step := view.stride(-2)) is not None and not self.config.prefetch:
             return Right(lambda column, block, _: view.at(*batch, block * product.block, column), step, masked=True)
         matrix = Tensor((1, *tensor.shape[-2:]), tensor.dtype, lambda index: tensor[(*batch, *index[1:])])
-        rows, _, depth, _ = self._sizes(self.problem)
-        fits = self.problem.likely(columns.most) * depth * tensor.dtype.size <= self.target.l2 // 3
-        if fits and rows > self.config.task_rows:  # the thread's next task can use it again
+        has_next = self._sizes(self.problem)[0] > self.config.task_rows
+        if has_next and self._stays_packed(self.problem, self.problem.likely(columns.most)):
             return product.staged(matrix, columns, scratch, *batch)
         return product.fetched(matrix, scratch)

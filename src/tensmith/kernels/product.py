@@ -138,9 +138,9 @@ class Product:
             steps = Span(block * most, sym.minimum(words.shape[1] - block * most, most), most)
             self._pack_panel(words, panel, steps, columns)
 
-        source = View.behind(right) if self.dot.depth == 1 else None
-        if source and (None in (source.stride(1), source.stride(2)) or 1 not in (source.stride(1), source.stride(2))):
-            source = None
+        view = View.behind(right)
+        strides = {view.stride(1), view.stride(2)} if view else set()
+        source = view if 1 in strides and None not in strides else None
         return Right(lambda _, __, tap: panel + tap * self.block * self.width, self.width, fetch=fetch, source=source)
 
     def _pack_panel(self, words: Tensor, panel: Pointer, steps: Span, columns: Span) -> None:
@@ -265,17 +265,17 @@ class _Panel:
         return Ahead(start, step, widest * start.dtype.size / CACHE_LINE)
 
     def _prefetch_source(self, source: View, block: Dim, turn: Dim, turns: Dim, k: Dim, steps: int) -> None:
-        """Each tile asks for the lines behind one vector of the next block, or behind more if tiles are few."""
-        product, lanes = self.product, self.product.lanes
+        """Each tile asks for a strip of the next block, a cache line wide, or for several if tiles are few."""
+        product, line = self.product, CACHE_LINE // source.dtype.size
         down, across = source.stride(1) or 0, source.stride(2) or 0
         column = self.columns.start + block // product.blocks * product.width
         corner = source.at(0, 0, 0) + block % product.blocks * product.block * down + column * across
-        vectors = product.vectors + (down != 1)  # a row that is not aligned ends in one more line
-        each = -(-vectors // max(1, min(sym.possible_values(turns) or [vectors])))
-        for vector in range(each):
-            first = corner + (turn * each + vector) % vectors * lanes * across
+        strips = -(-product.width // line) + (down != 1)  # a row that is not aligned ends in one more line
+        each = -(-strips // max(1, min(sym.possible_values(turns) or [strips])))
+        for strip in range(each):
+            first = corner + (turn * each + strip) % strips * line * across
             for step in range(steps):
-                within = (k + step) % lanes if down == 1 else 0
+                within = (k + step) % line if down == 1 else 0
                 (first + (k + step - within) * down + within * across).prefetch(2)
 
 

@@ -90,6 +90,16 @@ def thin(case):
     return plain_conv(case, outputs=[1, 1, 2, 3, 4, 8])
 
 
+def excited(case):
+    """The product that follows squeeze-and-excite."""
+    batch, channels, outputs = case.size(_FEW), case.pick([*twins.SIZES, 130]), case.pick([1, 3, 8, 17, 40])
+    x = case.input([batch, channels, case.size([5, 19, 33], 5), case.size([7, 20, 33], 7)])
+    x = twins.conv(x, case.weight([channels, channels, 1, 1]), window := ops.Window.square(1))
+    scale = case.input([case.pick([batch, batch, 1]), channels, 1, 1])
+    scaled = both(ops.mul, np.multiply, *case.pick([(x, scale), (scale, x)]))
+    return [x, case.epilogue(twins.conv(scaled, case.weight([outputs, channels, 1, 1]), window))]
+
+
 def depthwise(case):
     window, channels = _window(case, case.pick([1, 2, 2, 2, 3]), (1, 2, 3, 3, 3, 5, 7)), case.pick(twins.SIZES)
     dtype = case.pick([*_FLOATS, t.int32])
@@ -162,7 +172,11 @@ def image_chain(case, kinds=("pointwise", "dense", "dense", "grouped", "depthwis
         if kind == "pool":
             x = twins.pool(case.pick(["max", "add"]), x, window)
         else:
-            groups = {"depthwise": channels, "grouped": 2 - channels % 2, "narrow": channels // math.gcd(channels, widest)}
+            groups = {
+                "depthwise": channels,
+                "grouped": 2 - channels % 2,
+                "narrow": channels // math.gcd(channels, widest),
+            }
             groups, outputs = groups.get(kind, 1), {"depthwise": [1], "narrow": [2, widest]}.get(kind, twins.SIZES[:-2])
             inputs, channels = channels // groups, groups * case.pick(outputs)
             x = twins.conv(x, case.weight([channels, inputs, *window.size]), window, groups)

@@ -8,7 +8,7 @@ from tensmith import ops
 from tensmith.graph import GraphBuilder, constant
 from tensmith.kernels.paired import PairedMatmul
 
-ROWS, DEPTH, COLUMNS = 28, 602, 192
+ROWS, DEPTH, COLUMNS = 28, 601, 192
 FIFTH = np.arange(DEPTH) == 4
 
 

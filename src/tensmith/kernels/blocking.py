@@ -13,6 +13,7 @@ from tensmith.target import Dot, Target
 MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores together
 _TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
 _SMALLEST_TASK = 1 << 16  # multiply-adds
+_PAIRED_ROWS = 64
 _SCALING_STEPS, _MEASURING_CYCLES = 4, 16
 _LONGEST_EXACT_SUM = 1 << 16
 
@@ -76,19 +77,21 @@ class Split:
 
 
 def split_product(
-    target: Target, rows: int, columns: int, depth: int, taps: int, tile: tuple[int, int], size: int = 4
+    target: Target, rows: int, columns: int, depth: int, taps: int, tile: tuple[int, int], size: int, paired: bool
 ) -> Split:
     """Each core keeps the smaller operand whole and takes its share of the larger. `tile` is in elements of `size`."""
     left, right = size * rows * depth, size * columns * depth * taps
     tasks = max(1, min(target.cores * _TASKS_PER_CORE, rows * columns * depth * taps // _SMALLEST_TASK))
     by_rows = right <= 2 * left + 4 * rows * columns and rows >= tile[0] * target.cores
     if by_rows and right <= target.l2 // 3:
-        in_cache = max(tile[0], target.l2 // 8 // (4 * depth))
+        if paired:  # it needs weights half as fast again, and short tasks fetch them from L2 for too few rows
+            tasks = min(tasks, target.cores * max(1, rows // (_PAIRED_ROWS * target.cores)))
+        in_cache = max(tile[0], target.l2 // (3 if paired else 8) // (4 * depth))
         return Split(min(in_cache, max(tile[0], -(-rows // tasks))), columns, True)
-    blocks = -(-left // (target.l2 // 2))
+    blocks = -(-left // int(target.l2 * (0.8 if paired else 0.5)))
     panels = -(-columns // tile[1])
     uneven = panels % target.cores != 0 and panels < 4 * target.cores
-    if by_rows or uneven:
+    if by_rows or uneven or (paired and blocks > 1):  # two threads that share a block would both convert it
         blocks = -(-blocks // target.cores) * target.cores
     idle = -(-target.cores // panels) if tasks >= target.cores else 1  # too few panels to go round
     blocks = min(blocks, max(min(idle, rows), rows // (2 * tile[0])))

@@ -1,19 +1,19 @@
 """Direct convolution: a product whose rows are pixels and whose sum runs over taps and channels."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, takewhile
+from itertools import pairwise, permutations, takewhile
 from typing import ClassVar
 
 import numpy as np
 
 from tensmith import sym
 from tensmith.compute.regions import Cut, Region, Span, Tiling
-from tensmith.compute.tensor import Tensor, unflatten
-from tensmith.compute.view import Layout, View
+from tensmith.compute.tensor import Read, Tensor, axes_over, unflatten
+from tensmith.compute.view import Layout, View, index_of
 from tensmith.dtypes import Array
-from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
+from tensmith.kernels.base import Launch, Operands, Problem, Scratch, Space, require
 from tensmith.kernels.blocking import (
     dot_for,
     precision_of,
@@ -23,13 +23,14 @@ from tensmith.kernels.blocking import (
     split_product,
     widths,
 )
-from tensmith.kernels.contraction import TALLEST_OPEN, best_tile, step_cycles
+from tensmith.kernels.contraction import FLOAT_DOT, TALLEST_OPEN, best_tile, step_cycles
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.kernels.windowed import WindowedKernel, evenly_spaced, image_tiling
 from tensmith.loops.builder import Pointer, loop
-from tensmith.loops.expr import Expr
-from tensmith.ops.windows import Conv
+from tensmith.loops.expr import Apply, Expr
+from tensmith.loops.expr import operands as operands_of
+from tensmith.ops.windows import Conv, Window
 from tensmith.sym import Dim, Shape
 
 _TALLEST_SCATTERED = 8  # rows that each need a register for their address
@@ -79,13 +80,16 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         target, window, (pixels, columns, depth, lanes) = problem.target, problem.op.window, cls._sizes(problem)
         (rows, vectors), wrap = cls._tile(problem, pixels, -(-columns // lanes))
         precision = precision_of(problem, cls.precision)
-        split = split_product(target, pixels, columns, depth, window.taps, (rows, vectors * lanes), precision.size)
+        tile = (rows, vectors * lanes)
+        split = split_product(target, pixels, columns, depth, window.taps, tile, precision.size, cls.paired)
         width = problem.likely(problem.output.shape[-1])
         staged_row = problem.inputs[0].dtype.size * depth * problem.op.groups * width * window.strides[-1]
         pieces = -(-staged_row * (window.reach[0] + 1) // (target.l2 // 2)) if problem.output.rank > 3 else 1
         task_width = max(-(-width // pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
         halo = window.reach[0] // window.strides[0] * (task_width or width if problem.output.rank > 3 else 1)
         task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
+        if problem.output.rank > 3 and pixels <= task_pixels * target.cores:  # cut in whole lines, and no more often
+            task_pixels += -task_pixels % (task_width or width)
         unroll = depth if depth <= 4 else 2
         block = precision.depth_block(target, depth, window.taps, vectors * lanes)
         channels = split.columns if problem.op.groups == 1 else max(columns, 4 * lanes)
@@ -132,6 +136,22 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         return image_tiling(
             self.problem.output.shape, config.task_pixels, config.task_width, channels, config.by_pixels
         )
+
+    def launches(self, operands: Operands) -> Iterator[Launch]:
+        """Where squeeze-and-excite scales each channel of the input, the scaled map is never made."""
+        if self.takes_scale() and (factors := _channel_scale(operands.inputs[0])):
+            operands = replace(operands, inputs=(factors[0], *operands.inputs[1:]), scale=factors[1])
+        return super().launches(operands)
+
+    def takes_scale(self) -> bool:
+        """Each thread scales a copy of the weights instead, which pays if an image's pixels far outnumber them."""
+        pixels = self.problem.likely(sym.product(self.problem.output.shape[2:]))
+        return self._can_take_scale() and pixels >= 4 * self.target.cores * self.columns
+
+    def _can_take_scale(self) -> bool:
+        window, one_image = self.op.window, self.problem.output.shape[0] == 1 or self.tiling().cuts[0].size == 1
+        plain = self.precision == "fp32" and self.product.dot == FLOAT_DOT and self.problem.constant[1]
+        return plain and one_image and self.op.groups == 1 and window == Window.square(1, rank=len(window.size))
 
     def _groups(self, channels: Span) -> Span:
         if self.op.groups == 1:
@@ -193,7 +213,8 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
                 output.cost,
             )
             columns = region[1] if self.op.groups == 1 else Span.whole(self.columns)
-            self.product.multiply(left, self._right(operands, group, columns, scratch), columns, results, scratch)
+            right = self._right(operands, region[0].start, group, columns, scratch)
+            self.product.multiply(left, right, columns, results, scratch)
 
     def _runs_on(self, region: Region, *views: View) -> bool:
         """Whether the region's pixels are evenly spaced in each view, so that wrapping costs nothing."""
@@ -201,8 +222,10 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         pairs = [(view.stride(a), view.stride(b), region[b].size) for view in views for a, b in pairwise(axes)]
         return _is_pointwise(self.op) and all(inner is not None and outer == inner * n for outer, inner, n in pairs)
 
-    def _right(self, operands: Operands, group: Dim, columns: Span, scratch: Scratch) -> Right:
+    def _right(self, operands: Operands, image: Dim, group: Dim, columns: Span, scratch: Scratch) -> Right:
         product, window, weights = self.product, self.op.window, operands.inputs[1]
+        if operands.scale:
+            return product.scaled(operands.packed[1], operands.scale, image, columns, scratch)
         if self.problem.constant[1]:
             start = group * product.packed_size(window.taps, self.columns)
             return product.packed(operands.packed[1] + start, window.taps, self.config.prefetch)
@@ -217,6 +240,21 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
 
 def _is_pointwise(op: Conv) -> bool:
     return op.window.taps == 1 and set(op.window.strides) == {1}
+
+
+def _channel_scale(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """If it is a stored tensor times a stored number for each image and channel: those two."""
+    value = tensor[index_of(axes_over(tensor.shape))]
+    if not isinstance(value, Apply) or value.op != "mul" or not all(isinstance(x, Read) for x in value.args):
+        return None
+
+    def factor(side: int) -> Tensor:
+        return Tensor(tensor.shape, tensor.dtype, lambda index: operands_of(tensor[index])[side])
+
+    for x, scale in permutations(map(factor, range(2))):
+        if (view := View.behind(scale)) and View.behind(x) and sym.free(view.offset).isdisjoint(view.axes[2:]):
+            return x, View(view.base, view.shape[:2], view.axes[:2], view.offset).tensor()
+    return None
 
 
 def _position(number: Dim, spans: Region) -> Shape:

@@ -1,9 +1,13 @@
 """Products that need each row of their left operand in a form of their own, and the kernels that run on them."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 from tensmith import sym
 from tensmith.compute.regions import Region, Span, each_index
 from tensmith.compute.view import Layout, View
-from tensmith.kernels.base import C, O, Operands, Scratch, spaced_rows
+from tensmith.kernels.base import C, O, Operands, Problem, Scratch, spaced_rows
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Product
 from tensmith.kernels.staging import RegionKernel
@@ -18,7 +22,8 @@ class ConvertingProduct(Product):
         """Of a converted row."""
         raise NotImplementedError
 
-    def convert(self, row: Pointer, into: Pointer, weights: Pointer) -> None:
+    def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Callable[[Pointer, Pointer], None]:
+        """From a row, into its place in scratch. `image` selects the operands' scale, if they have one."""
         raise NotImplementedError
 
 
@@ -26,6 +31,13 @@ class ConvertsRows(RegionKernel[O, C]):
     """Converts the rows that a region needs into scratch, once for all of a thread's tasks that share them."""
 
     product: Product
+
+    @classmethod
+    def default(cls, problem: Problem[O]) -> C:
+        """Tasks that share rows follow one another, even if a run has more rows than were likely."""
+        config: Any = super().default(problem)
+        order = {"by_pixels" if isinstance(problem.op, Conv) else "by_rows": True}
+        return replace(config, **order)  # type: ignore[no-any-return]
 
     @property
     def _depth_axis(self) -> int:
@@ -43,11 +55,12 @@ class ConvertsRows(RegionKernel[O, C]):
         rows = buffer.placed_at(tuple(span.start for span in needed), source.shape)
         steps = self._steps()
         counts = [1 if i == axis else sym.ceil_div(span.size, steps[i]) for i, span in enumerate(needed)]
+        convert = product.converter(operands, needed[0].start, scratch)
         held = scratch.unless_region_held(needed)
         with held, each_index(list(map(Span.whole, counts))) as numbers:
             index = [span.start + n * step for span, n, step in zip(needed, numbers, steps, strict=True)]
-            product.convert(source.at(*index), rows.at(*index), operands.packed[1])
-        super().compute(region, rows, operands, output, scratch)
+            convert(source.at(*index), rows.at(*index))
+        super().compute(region, rows, replace(operands, scale=None), output, scratch)
 
     def _steps(self) -> list[int]:
         """Between the rows that are read, along each axis."""

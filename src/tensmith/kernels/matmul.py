@@ -89,7 +89,7 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
             rows = max(rows, 16 * TALLEST_OPEN)
             height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN, cls.paired)
         precision = precision_of(problem, cls.precision)
-        split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes), precision.size)
+        split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes), precision.size, cls.paired)
         if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
             split = Split(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
         elif not problem.constant[1] and (split.columns < columns or not cls._stays_packed(problem, columns)):

@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from tensmith import sym
+from tensmith.compute.lower import read
 from tensmith.compute.regions import Cut, Span
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor, flatten
@@ -108,6 +109,18 @@ class Product:
             return weights + ((column // self.width * self.blocks + block) * taps + tap) * self.segment * self.width
 
         return Right(at, self.width, streamed)
+
+    def scaled(self, weights: Pointer, scale: Tensor, image: Dim, columns: Span, scratch: Scratch) -> Right:
+        """Packed weights of one tap, times `scale[image]` along the depth. A thread keeps them for its next task."""
+        size = self.packed_size(1, self.width)
+        copy, first = scratch.take(weights.dtype, self.packed_size(1, columns.most)), columns.start // self.width * size
+        held = scratch.unless_held(image, columns.start)
+        with held, loop(sym.ceil_div(columns.size, self.width)) as panel, loop(self.depth) as k:
+            factor = read(scale, (image, k))
+            for column in range(0, self.width, self.lanes):
+                offset = panel * size + k * self.width + column
+                (copy + offset).store((weights + first + offset).load(self.lanes) * factor)
+        return self.packed(copy + -first, 1, streamed=False)
 
     def staged(self, right: Tensor, columns: Span, scratch: Scratch, *key: Dim) -> Right:
         """Packs columns of [taps, depth, columns] at run time, unless this thread has them from its last task."""

@@ -1,13 +1,13 @@
 """Products whose float32 operands are narrowed first: the weights while compiling, and the left one a row at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from tensmith import sym
 from tensmith.dtypes import Array, bfloat16, float32, int16, int32
-from tensmith.kernels.base import require
+from tensmith.kernels.base import Operands, Scratch, require
 from tensmith.kernels.contraction import FLOAT_DOT, Tile
 from tensmith.kernels.converting import ConvertingProduct
 from tensmith.kernels.product import Product, Right
@@ -42,8 +42,8 @@ class NarrowProduct(ConvertingProduct):
     def narrow(self, row: Pointer, into: Pointer) -> None:
         raise NotImplementedError
 
-    def convert(self, row: Pointer, into: Pointer, weights: Pointer) -> None:
-        self.narrow(row, into)
+    def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Callable[[Pointer, Pointer], None]:
+        return self.narrow
 
     def _words(self, weights: Array) -> Array:
         """[..., steps, width, 2] of float32 -> [..., steps, width, 2] of 16 bits"""

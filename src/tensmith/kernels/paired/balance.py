@@ -34,7 +34,7 @@ def balance(weights: Array) -> Balanced:
         if (unbalanced < _MOST).all():
             at_depths = np.einsum("tkc,c->k", sizes, _inverse(unbalanced)) / (taps * columns)
             in_columns = np.einsum("tkc,k->c", sizes, _inverse(at_depths)) / (taps * depth)
-            factors = _power_of_two(at_depths) * np.resize(np.array([1, 1, 1, -1], np.float32), depth)
+            factors = _power_of_two(at_depths) * np.resize(np.array([1, 1, -1, -1], np.float32), depth)
             balanced = weights * _inverse(scales := _power_of_two(in_columns))
             balanced *= _inverse(factors)[:, None]
             in_use = taps * np.count_nonzero(factors) * np.count_nonzero(scales)

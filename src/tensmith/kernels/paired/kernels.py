@@ -21,7 +21,7 @@ from tensmith.ops.windows import Conv
 _SHORTEST, _LONGEST_BLOCK = 16, 512  # terms of the sum
 _SCALING_STEPS = 8  # after each block
 _VECTOR_CYCLES, _ROW_CYCLES = 6, 35  # to convert
-_PAYS_BELOW = 0.93  # of the plain product's cycles
+_PAYS_BELOW = 0.93
 
 
 class _Paired(ConvertsRows[O, C]):
@@ -35,13 +35,26 @@ class _Paired(ConvertsRows[O, C]):
         return floats and problem.constant[1] and super().accepts(problem)
 
     @classmethod
+    def share(cls, problem: Problem[O]) -> float:
+        """An estimate of its part of the next best kernel's cycles, where adders are free."""
+        raise NotImplementedError
+
+    @classmethod
+    def preference(cls, problem: Problem[O]) -> int:
+        return 2 if problem.target.has_adders and cls.share(problem) < _PAYS_BELOW else -2
+
+    @classmethod
     def competes(cls, problem: Problem[O]) -> bool:
-        return problem.target.has_adders
+        """On other processors too, since one that is not known to have such adders may."""
+        return problem.target.has_fma and cls.share(problem) < (1 if problem.target.has_adders else _PAYS_BELOW)
 
     @classmethod
     def default(cls, problem: Problem[O]) -> C:
+        """Each tap is summed on its own, so only L2 shortens the blocks of a window."""
         config: Any = super().default(problem)
-        return replace(config, depth=_LONGEST_BLOCK, unroll=1)  # type: ignore[no-any-return]
+        taps = problem.op.window.taps if isinstance(problem.op, Conv) else 1
+        in_cache = problem.target.l2 // 3 // (taps * config.vectors * problem.target.vector_bytes)
+        return replace(config, depth=max(_SHORTEST, min(in_cache, _LONGEST_BLOCK)), unroll=1)  # type: ignore[no-any-return]
 
 
 class PairedMatmul(_Paired[Matmul, MatmulConfig], MatmulKernel):
@@ -53,13 +66,11 @@ class PairedMatmul(_Paired[Matmul, MatmulConfig], MatmulKernel):
         return super().accepts(problem) and weights.rank == 2 and sym.at_most(_SHORTEST, weights.shape[0])
 
     @classmethod
-    def preference(cls, problem: Problem[Matmul]) -> int:
-        if not cls.competes(problem):
-            return -2
+    def share(cls, problem: Problem[Matmul]) -> float:
         rows, columns, depth, _ = cls._sizes(problem)
         config, batch = cls.default(problem), problem.likely(sym.product(problem.output.shape[:-2]))
         parts = batch * -(-rows // config.task_rows)
-        return 2 if _share(problem, (config.rows, config.vectors), rows, columns, depth, parts) < _PAYS_BELOW else -2
+        return _share(problem, (config.rows, config.vectors), rows, columns, depth, parts)
 
 
 class PairedConv(_Paired[Conv, ConvConfig], ConvKernel):
@@ -71,16 +82,18 @@ class PairedConv(_Paired[Conv, ConvConfig], ConvKernel):
         return super().accepts(problem) and problem.op.groups == 1 and sym.at_most(_SHORTEST, weights.shape[1])
 
     @classmethod
-    def preference(cls, problem: Problem[Conv]) -> int:
-        if not cls.competes(problem):
-            return -2
+    def share(cls, problem: Problem[Conv]) -> float:
         (pixels, columns, depth, _), config, window = cls._sizes(problem), cls.default(problem), problem.op.window
         reuse = window.taps / math.prod(map(min, window.size, window.strides))
         parts = -(-pixels // config.task_pixels)
         share = _share(problem, (config.rows, config.vectors), pixels, columns, depth, parts, reuse)
         if WinogradKernel.accepts(problem):
             share *= max(1, _PAYS_BELOW * winograd.plain_cycles(problem, FP32) / winograd.fastest(problem, FP32)[0])
-        return 2 if share < _PAYS_BELOW else -2
+        return share
+
+    def takes_scale(self) -> bool:
+        """It joins the factors that every row is multiplied by anyway."""
+        return self._can_take_scale()
 
 
 def _share(

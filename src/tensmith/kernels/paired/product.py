@@ -9,12 +9,15 @@ It rounds as well as the plain sum only if `x` and `w` are of a size, so both ar
 plain steps throughout where scaling cannot make them so.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
+from tensmith.compute.lower import read
 from tensmith.dtypes import Array, float32, int32
+from tensmith.kernels.base import Operands, Scratch
 from tensmith.kernels.contraction import FLOAT_DOT, Prefetching, RightRow, Tile
 from tensmith.kernels.converting import ConvertingProduct
 from tensmith.kernels.paired.balance import balance
@@ -31,16 +34,16 @@ _FRACTION_BITS, _BIAS = 23, 127
 
 
 class PairedProduct(ConvertingProduct):
-    """The tiles and blocks of `plain`. The first two thirds of each block are pairs of neighbours.
+    """The tiles and blocks of `plain`. In each block, the first two of every three terms are a pair.
 
-    The packed weights start with a factor for each element of a row, and its share in the row's sum of `x0 * x1`. Each
-    block is followed by its columns' sums of `w0 * w1`, and their scales. A row is followed by the same two numbers,
-    and its sum is NaN if it must not be paired.
+    The packed weights start with a factor for each element of a row, and then a 1 for each that ends a pair, or NaN if
+    the weights must not be paired. Each block is followed by its columns' sums of `w0 * w1`, and their scales. A row is
+    followed by the same two numbers, and its sum is NaN if it must not be paired.
     """
 
     def __init__(self, target: Target, plain: Product) -> None:
         assert isinstance(plain.depth, int) and isinstance(plain.blocks, int)
-        block = -(-plain.depth // (2 * plain.blocks)) * 2  # all alike, with zeros at the end of the last
+        block = -(-plain.depth // plain.blocks)  # all alike, with zeros at the end of the last
         super().__init__(target, FLOAT_DOT, plain.rows, plain.vectors, block * plain.blocks, 0, plain.unroll)
         self.block, self.blocks, self.segment, self._pairs = block, plain.blocks, block + 2, block // 3
         self._run = self.lanes * (2 if plain.depth > 4 * self.lanes else 1)  # one sum alone waits on its own latency
@@ -61,22 +64,32 @@ class PairedProduct(ConvertingProduct):
         segments[..., :block, :] = plain
         segments[..., -1, :] = np.pad(scales, (0, -columns % width)).reshape(panels, 1, 1, width)
         rows[0, :depth] = factors
-        rows[1, np.add.outer(np.arange(blocks) * block, np.arange(self._pairs) * 2)] = 1 if pairable else np.nan
-        even, odd = (segments[..., first : 2 * self._pairs : 2, :] for first in (0, 1))
-        segments[..., -2, :] = np.einsum("...kc,...kc->...c", even, odd)
+        rows[1, np.add.outer(np.arange(blocks) * block, np.arange(self._pairs) * 3 + 1)] = 1 if pairable else np.nan
+        w0, w1 = (segments[..., first : 3 * self._pairs : 3, :] for first in (0, 1))
+        segments[..., -2, :] = np.einsum("...kc,...kc->...c", w0, w1)
         return packed
 
     def packed(self, weights: Pointer, taps: int, streamed: bool) -> Right:
         return super().packed(weights + 2 * self._written, taps, streamed)
 
-    def convert(self, row: Pointer, into: Pointer, weights: Pointer) -> None:
-        mean, products, bits = self._measure(row, weights)
+    def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Callable[[Pointer, Pointer], None]:
+        factors = weights = operands.packed[1]
+        if operands.scale:
+            factors = scratch.take(float32, self._written)
+            with scratch.unless_held(image):
+                for start, active in vector_steps(self._length, self._run):
+                    scale = read(operands.scale, (image, start), 1, self._run, active)
+                    (factors + start).store((weights + start).load(self._run) * scale)
+        return partial(self._convert, factors, weights + self._written)
+
+    def _convert(self, factors: Pointer, ends: Pointer, row: Pointer, into: Pointer) -> None:
+        mean, products, bits = self._measure(factors, ends, row)
         half = e.bitcast(abs(mean), int32) >> _FRACTION_BITS + 1  # of the exponent, which makes it that of the root
-        as_it_is = e.is_nan(weights[self._written])
+        as_it_is = e.is_nan(ends[1])
         exponent = e.select(as_it_is, 0, half - _BIAS // 2)
         factor, scale = (e.bitcast(_BIAS + n << _FRACTION_BITS, float32) for n in (-exponent, exponent))
         for start, x in self._vectors(row):
-            (into + start).store(x * factor * (weights + start).load(self._run))
+            (into + start).store(x * factor * (factors + start).load(self._run))
         for start in range(-(-self._length // self._run) * self._run, self._written, self._run):
             (into + start).store(e.const(0, float32, self._run))
         into[self._written], into[self._written + 1] = products * factor * factor, scale
@@ -86,16 +99,18 @@ class PairedProduct(ConvertingProduct):
             with otherwise():  # all zeros, as padding is, and so are its results
                 into[self._written + 1] = 0.0
 
-    def _measure(self, row: Pointer, weights: Pointer) -> tuple[Expr, Expr, Expr]:
-        """With the weights' factors: its mean square, its sum of `x0 * x1`, and the bits set anywhere in each lane."""
-        squares, products, bits = (Register(e.const(0, dtype, self._run)) for dtype in (float32, float32, int32))
+    def _measure(self, factors: Pointer, ends: Pointer, row: Pointer) -> tuple[Expr, Expr, Expr]:
+        """With the factors: half its mean square, its sum of `x0 * x1`, and the bits set in each lane."""
+        squares, products, last, bits = (Register(e.const(0, dtype, self._run)) for dtype in (*[float32] * 3, int32))
         for start, x in self._vectors(row):
-            x = x * (weights + start).load(self._run)
-            partner = e.shuffle(x, x, [lane ^ 1 for lane in range(self._run)])
+            x = x * (factors + start).load(self._run)
+            partner = e.shuffle(last.get(), x, range(self._run - 1, 2 * self._run - 1))
+            last.set(x)
             squares.set(e.fma(x, x, squares.get()))
-            products.set(e.fma(x * partner, (weights + self._written + start).load(self._run), products.get()))
+            products.set(e.fma(x * partner, (ends + start).load(self._run), products.get()))
             bits.set(bits.get() | e.bitcast(x, int32))
-        return across_lanes("add", squares.get()) * (1 / self._length), across_lanes("add", products.get()), bits.get()
+        mean = across_lanes("add", squares.get()) * (0.5 / self._length)
+        return mean, across_lanes("add", products.get()), bits.get()
 
     def _vectors(self, row: Pointer) -> Iterator[tuple[Dim, Expr]]:
         for start, active in vector_steps(self._length, self._run):
@@ -103,12 +118,12 @@ class PairedProduct(ConvertingProduct):
 
     @contextmanager
     def summing(self, tile: Tile, rows: Sequence[Pointer], block: Dim, weights: Pointer) -> Iterator[Tile]:
-        vectors, ends = len(tile.sums[0]), [row + self._written for row in rows]
+        vectors, trailers = len(tile.sums[0]), [row + self._written for row in rows]
         columns = [weights + self.block * self.width + n * self.lanes for n in range(vectors)]
-        yield (part := _PairedTile(self.lanes, ends, columns, e.equal(block, 0)))
+        yield (part := _PairedTile(self.lanes, trailers, columns, e.equal(block, 0)))
         scales = [(column + self.width).load(self.lanes) for column in columns]
-        for end, sums, totals in zip(ends, part.sums, tile.sums, strict=True):
-            scale = end[1]
+        for trailer, sums, totals in zip(trailers, part.sums, tile.sums, strict=True):
+            scale = trailer[1]
             for column, own, total in zip(scales, sums, totals, strict=True):
                 total.set(e.fma(own.get() * column, scale, total.get()))
 
@@ -136,16 +151,16 @@ class _PairedTile(Tile):
             with loop(pairs) as i:
                 if ahead:
                     ahead(3 * i, 3)
-                self._pair([row + 2 * i for row in left], right(2 * i), right(2 * i + 1))
-                self._step(left, 1, right, 2 * pairs + i, 1)
+                self._pair([row + 3 * i for row in left], right(3 * i), right(3 * i + 1))
+                self._step(left, 1, right, 3 * i + 2, 1)
             self._correct()
         done = index_from(e.select(pairable, e.as_expr(3 * pairs), 0), 0, depth)
         self._run(left, 1, right, 1, ahead, done, depth - done)
 
-    def _pair(self, left: Sequence[Pointer], even: Sequence[Expr], odd: Sequence[Expr]) -> None:
+    def _pair(self, left: Sequence[Pointer], firsts: Sequence[Expr], seconds: Sequence[Expr]) -> None:
         for row, sums in zip(left, self.sums, strict=True):
             x0, x1 = row[0], row[1]
-            for w0, w1, total in zip(even, odd, sums, strict=True):
+            for w0, w1, total in zip(firsts, seconds, sums, strict=True):
                 total.set(e.fma(x0 + w1, x1 + w0, total.get()))
 
     def _correct(self) -> None:

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from synthetic import mlp
 from timing import alternate
-from tiny import mlp
 
 import tensmith as ts
 
@@ -53,7 +53,7 @@ def from_c(model: ts.Model, x: np.ndarray) -> tuple[float, float]:
 
 def main() -> None:
     print(f"{'model':12}{'create, ms':>12}{'C, µs':>12}{'Python, µs':>12}")
-    for name, source in {"MLP": mlp(np.random.default_rng(0)), "ResNet-18": "resnet18"}.items():
+    for name, source in {"MLP": mlp(), "ResNet-18": "resnet18"}.items():
         model = ts.compile(source)
         feeds = model.timing_inputs()
         create, call = from_c(model, *feeds.values())

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import replace
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from tensmith import compiler, sources
@@ -144,6 +145,13 @@ def tune(
     if report is not None:
         write_report(tuning, report)
     return TunedModel(tuning)
+
+
+def check_options(options: Iterable[str], taker: str) -> None:
+    """For keywords that are passed on to `compile`."""
+    known = list(signature(compile).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"{taker} has no option {unknown[0]!r}; it takes those of `compile`: {', '.join(known)}")
 
 
 def checked_target(target: str | Target | None, threads: int | None, precision: str) -> Target:

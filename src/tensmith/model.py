@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from tensmith.reports import Benchmark, Conditions, KernelProfile, Profile
 from tensmith.runtime import checks, loading, saved
 from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.builds import best_build, check_alike
-from tensmith.runtime.executable import Feeds, check_threads
+from tensmith.runtime.executable import Executable, Feeds, check_threads
 from tensmith.runtime.files import File
 from tensmith.runtime.samples import open_sizes, sample_inputs
 from tensmith.target import Target
@@ -74,12 +74,15 @@ class Model:
         """Takes inputs by position or by name. A single output comes bare, and several as a list."""
         if len(inputs) > len(self._names):
             raise InputError(f"{len(inputs)} inputs were given, but the model takes {len(self._names)}: {self._names}")
-        for name, value in zip(self._names, inputs, strict=False):
-            if name in named:
+        for position, value in enumerate(inputs):  # quicker than a `zip` with a keyword
+            if (name := self._names[position]) in named:
                 raise InputError(f"input {name!r} was given both by position and by name")
             named[name] = value
         results = self.run(named)
         return results[0] if len(results) == 1 else results
+
+    def _repeater(self, inputs: Feeds, out: Sequence[Array | None]) -> Callable[[], list[Array]] | None:
+        return self._loaded.repeater(inputs, out) if isinstance(self._loaded, Executable) else None
 
     def save(self, path: File, also: Model | Iterable[Model] = ()) -> None:
         """Writes a .tsm file for `load`. `also` adds the same model as it was compiled for other machines."""

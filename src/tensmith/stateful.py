@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -38,13 +39,22 @@ class StatefulModel:
         self, model: Source, ties: Mapping[str, str], shapes: Shapes | None = None, *, example_inputs: Any = None,
         **options: Any,
     ) -> None:  # fmt: skip
+        api.check_options(options, "StatefulModel")
         graph = sources.load_graph(*sources.with_shapes(sources.opened(model), shapes, example_inputs))
         self.ties = _spelled_out(ties, graph)
-        self.inputs = tuple(spec for spec in graph.input_specs if spec.name not in self.ties.values())
+        tied = set(self.ties.values())
+        self.inputs = tuple(spec for spec in graph.input_specs if spec.name not in tied)
         self.outputs = tuple(spec for spec in graph.output_specs if spec.name not in self.ties)
-        self._tied = {spec.name: spec for spec in graph.input_specs if spec.name in self.ties.values()}
+        self._tied = {spec.name: spec for spec in graph.input_specs if spec.name in tied}
         graph, self._growths = grow_in_place(graph, self.ties)
         self._model = api.compile(graph, **options)
+        self._families: dict[Growth, list[str]] = {}  # the inputs that grow in step
+        for name, growth in self._growths.items():
+            self._families.setdefault(growth, []).append(name)
+        positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
+        self._passed = {x: positions[y] for y, x in self.ties.items() if x not in self._growths}
+        self._returned = [positions[spec.name] for spec in self.outputs]
+        self._unlike = list({spec.shape: spec for spec in (*self.inputs, *self._tied.values())}.values())
 
     def start(self, initial: Feeds | None = None) -> State:
         """A new sequence. Tied inputs not in `initial` start as zeros, empty on any axis that no other input has."""
@@ -60,49 +70,47 @@ class State:
         self._owner = owner
         self._arrays = {name: checks.as_input(owner._tied[name], x).copy() for name, x in initial.items()}
         checks.check_shapes([owner._tied[name] for name in initial], [x.shape for x in self._arrays.values()])
-        self._lengths = {name: x.shape[g.axis] for name, x in self._arrays.items() if (g := owner._growths.get(name))}
+        self._lengths: dict[Growth, int] = {}  # empty until the first call; then the arrays have room to spare
 
     def __getitem__(self, name: str) -> Array:
         """A copy of what a tied input will be in the next call."""
         if name not in self._arrays:
             raise InputError(f"the state holds no {name!r}; it holds {', '.join(map(repr, self._arrays)) or 'nothing'}")
         growth, array = self._owner._growths.get(name), self._arrays[name]
-        return (array[_front(growth.axis, self._lengths[name])] if growth else array).copy()
+        return (array[_front(growth.axis, self._lengths[growth])] if growth in self._lengths else array).copy()
 
     def run(self, inputs: Feeds) -> list[Array]:
         """Takes the inputs and gives the outputs that are not tied. A call that fails leaves the state as it was."""
-        owner = self._owner
+        owner, arrays = self._owner, dict(self._arrays)
         feeds = checks.as_inputs(owner.inputs, inputs)
-        arrays, lengths = dict(self._arrays), dict(self._lengths)
-        sizes = open_sizes([*owner.inputs, *owner._tied.values()], feeds | arrays)
-        sizes |= {owner._growths[name].length.name: length for name, length in lengths.items()}
-        for name in owner._tied.keys() - arrays.keys():
+        sizes = open_sizes(owner._unlike if self._lengths else [*owner.inputs, *owner._tied.values()], feeds | arrays)
+        for name in owner._tied.keys() - arrays.keys() if len(arrays) < len(owner._tied) else ():
             shape = [n if isinstance(n, int) else sizes.setdefault(n, 0) for n in owner._tied[name].shape]
             arrays[name] = np.zeros(shape, owner._tied[name].dtype.numpy)
-        grown = {g: int(sym.evaluate(g.grown, lambda n: sizes.get(n.name, 0))) for g in set(owner._growths.values())}
-        for name, growth in owner._growths.items():
-            length = lengths.setdefault(name, arrays[name].shape[growth.axis])
+        lengths = self._lengths or {g: arrays[names[0]].shape[g.axis] for g, names in owner._families.items()}
+        sizes |= {growth.length.name: length for growth, length in lengths.items()}
+        grown = {growth: int(sym.evaluate(growth.grown, lambda n: sizes.get(n.name, 0))) for growth in lengths}
+        for growth, length in lengths.items():
             if length != sizes[growth.length.name]:
                 raise InputError(f"the inputs that share the dimension {growth.length.name!r} differ in its size")
             room = max(_LEAST_ROOM, 2 * max(n for other, n in grown.items() if other.length == growth.length))
-            arrays[name] = _with_room(arrays[name], growth, length, room)
-            feeds[growth.ruler], lengths[name] = np.empty((length, 0), np.float32), grown[growth]
-        results = dict(zip((y.name for y in owner._model.outputs), owner._model.run(feeds | arrays), strict=True))
-        self._arrays = arrays | {x: results[y] for y, x in owner.ties.items() if x not in owner._growths}
-        self._lengths = lengths
-        return [results[spec.name] for spec in owner.outputs]
+            names = owner._families[growth]
+            # Only once they are under half of `room`, so that each row is copied about once in all.
+            if 2 * arrays[names[0]].shape[growth.axis] < room:
+                arrays |= {name: _with_room(arrays[name], growth.axis, length, room) for name in names}
+            feeds[growth.ruler] = np.empty((length, 0), np.float32)
+        results = owner._model.run(feeds | arrays)
+        self._arrays, self._lengths = arrays | {x: results[y] for x, y in owner._passed.items()}, grown
+        return [results[position] for position in owner._returned]
 
 
 def _front(axis: int, length: int) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(length))
 
 
-def _with_room(buffer: Array, growth: Growth, length: int, room: int) -> Array:
-    """It is replaced only once it is under half of `room`, so that each row is copied about once in all."""
-    if 2 * buffer.shape[growth.axis] >= room:
-        return buffer
-    larger = np.empty((*buffer.shape[: growth.axis], room, *buffer.shape[growth.axis + 1 :]), buffer.dtype)
-    larger[_front(growth.axis, length)] = buffer[_front(growth.axis, length)]
+def _with_room(buffer: Array, axis: int, length: int, room: int) -> Array:
+    larger = np.empty((*buffer.shape[:axis], room, *buffer.shape[axis + 1 :]), buffer.dtype)
+    larger[_front(axis, length)] = buffer[_front(axis, length)]
     return larger
 
 
@@ -117,11 +125,12 @@ def _spelled_out(patterns: Mapping[str, str], graph: Graph) -> dict[str, str]:
         if not names:
             raise InputError(f"no output is named {pattern!r}; the outputs are {', '.join(map(repr, outputs))}")
         ties |= {y: target.replace("*", y.removeprefix(head).removesuffix(tail)) if star else target for y in names}
+    uses = Counter(ties.values())
     for y, x in ties.items():
         if x not in inputs:
             raise InputError(f"the model has no input {x!r}; its inputs are {', '.join(map(repr, inputs))}")
         if (outputs[y].dtype, len(outputs[y].shape)) != (inputs[x].dtype, len(inputs[x].shape)):
             raise InputError(f"the output {outputs[y]} cannot be the next call's {inputs[x]}")
-        if list(ties.values()).count(x) > 1:
+        if uses[x] > 1:
             raise InputError(f"more than one output is tied to the input {x!r}")
     return ties

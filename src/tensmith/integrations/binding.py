@@ -16,6 +16,7 @@ from tensmith.model import Model
 from tensmith.runtime import checks
 from tensmith.runtime.dlpack import from_dlpack
 from tensmith.runtime.executable import Feeds
+from tensmith.runtime.overlap import suspect_pairs
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
@@ -108,21 +109,28 @@ class IOBinding:
 
     def __init__(self, session: Any) -> None:
         self._model: Model = session.model
+        self._outputs = OutputNames(self._model)
         self._inputs: dict[str, Array] = {}
         self._places: dict[str, Array | None] = {}
         self._results: list[Array] = []
+        self._changed()
+
+    def _changed(self) -> None:
+        self._runs = 0  # with these very arrays
+        self._repeat: Callable[[], object] | None = None
 
     def bind_cpu_input(self, name: str, array: Array) -> None:
         self._inputs[name] = array
+        self._changed()
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue.numpy()
+        self.bind_cpu_input(name, ortvalue.numpy())
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
         _check_device(device_type)
-        self._inputs[name] = _array_at(buffer_ptr, shape, element_type)
+        self.bind_cpu_input(name, _array_at(buffer_ptr, shape, element_type))
 
     def bind_output(
         self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: Any = None,
@@ -140,8 +148,9 @@ class IOBinding:
         self._bind_output(name, ortvalue.numpy())
 
     def _bind_output(self, name: str, place: Array | None) -> None:
-        output_positions(self._model, [name])
+        self._outputs.positions([name])
         self._places[name] = place
+        self._changed()
 
     def get_outputs(self) -> list[OrtValue]:
         return list(map(OrtValue, self._results))
@@ -151,9 +160,11 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._changed()
 
     def clear_binding_outputs(self) -> None:
         self._places, self._results = {}, []
+        self._changed()
 
     def synchronize_inputs(self) -> None:
         """There is nothing to wait for on a CPU."""
@@ -162,18 +173,43 @@ class IOBinding:
 
     def run(self, run_model: Callable[[Feeds, checks.Out | None], list[Array]]) -> None:
         """For the session to call. A place that is also an input is filled only after the run has read it."""
-        places = {name: y for name, y in self._places.items() if y is not None}
-        late = {name: y for name, y in places.items() if any(np.may_share_memory(x, y) for x in self._inputs.values())}
-        results = run_model(self._inputs, {name: y for name, y in places.items() if name not in late} or None)
-        for place, position in zip(late.values(), output_positions(self._model, list(late)), strict=True):
+        is_own = run_model == self._model.run
+        if self._repeat and is_own:
+            self._repeat()
+            return
+        positions, out = self._outputs.positions(self._places), list[Array | None]([None] * len(self._model.outputs))
+        for position, place in zip(positions, self._places.values(), strict=True):
+            out[position] = place
+        late = self._also_read(out)
+        for position in late:
+            out[position] = None
+        results = run_model(self._inputs, out if any(y is not None for y in out) else None)
+        for position, place in late.items():
             checks.check_destination_shape(self._model.outputs[position], place, results[position].shape)
             OrtValue(place).update_inplace(results[position])
             results[position] = place
-        self._results = [results[position] for position in output_positions(self._model, list(self._places))]
+        self._results = [results[position] for position in positions]
+        self._runs += 1
+        if self._runs == 2 and is_own:  # a decoder binds anew for every run, and would gain nothing
+            self._repeat = self._model._repeater(self._inputs, out)
+
+    def _also_read(self, out: Sequence[Array | None]) -> dict[int, Array]:
+        """Those of the places that an input may lie in, by their outputs' positions."""
+        places = [(position, y) for position, y in enumerate(out) if y is not None]
+        arrays = [*(y for _, y in places), *map(np.asarray, self._inputs.values())] if places else []
+        pairs = (pair for pair in suspect_pairs(arrays) if pair[0] < len(places) <= pair[1])
+        return dict(places[y] for y, x in pairs if np.may_share_memory(arrays[y], arrays[x]))
 
 
-def output_positions(model: Model, names: Sequence[str]) -> list[int]:
-    known = [spec.name for spec in model.outputs]
-    if isinstance(names, str) or not isinstance(names, Iterable) or any(name not in known for name in names):
-        raise InputError(f"outputs are chosen by a list of names from {known}, not by {names!r}")
-    return list(map(known.index, names))
+class OutputNames:
+    def __init__(self, model: Model) -> None:
+        self.names = [spec.name for spec in model.outputs]
+        self._positions = {name: position for position, name in reversed(list(enumerate(self.names)))}
+
+    def positions(self, names: Iterable[str]) -> list[int]:
+        try:
+            if not isinstance(names, str):
+                return [self._positions[name] for name in names]
+        except (KeyError, TypeError):
+            pass
+        raise InputError(f"outputs are chosen by a list of names from {self.names}, not by {names!r}")

@@ -18,7 +18,7 @@ from tensmith.errors import InputError, RunError, TensmithError
 from tensmith.frontends.onnx import OnnxSource, read_onnx
 from tensmith.frontends.onnx.importer import metadata
 from tensmith.frontends.onnx.inputs import declared_spec, fed_inputs
-from tensmith.integrations.binding import IOBinding, OrtValue, output_positions, type_name
+from tensmith.integrations.binding import IOBinding, OrtValue, OutputNames, type_name
 from tensmith.integrations.overrides import Overrides, overridable
 from tensmith.integrations.session_options import PROVIDER, RunOptions, SessionOptions
 from tensmith.runtime.artifact import TensorSpec
@@ -43,6 +43,7 @@ class InferenceSession:
     ) -> None:  # fmt: skip
         if not isinstance(sess_options, SessionOptions | None):
             raise InputError(f"sess_options must be a SessionOptions of Tensmith's, not {sess_options!r}")
+        api.check_options(options, "InferenceSession")
         self._options = chosen = sess_options or SessionOptions()
         self.set_providers(providers)
         if chosen.enable_profiling or chosen.optimized_model_filepath:
@@ -58,7 +59,7 @@ class InferenceSession:
         self._metadata = SimpleNamespace(**metadata(file.model))
         defaults = overridable(file)
         self._defaults = [_describe(x, declared_spec(x, {})) for x in defaults]
-        self._names = [y.name for y in self._outputs]
+        self._choices = OutputNames(self.model)
         self._run = Overrides(file, self.model, partial(api.compile, **options)).run if defaults else self.model.run
 
     def run(
@@ -66,9 +67,9 @@ class InferenceSession:
     ) -> list[Array]:
         if run_options is not None:
             _check_not_terminated(run_options)
-        if not output_names or output_names == self._names:
+        if not output_names or output_names == self._choices.names:
             return self._run(input_feed)
-        positions, results = output_positions(self.model, output_names), self._run(input_feed)
+        positions, results = self._choices.positions(output_names), self._run(input_feed)
         return [results[position] for position in positions]
 
     def run_with_ort_values(
@@ -95,7 +96,8 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        _check_not_terminated(run_options)
+        if run_options is not None:
+            _check_not_terminated(run_options)
         iobinding.run(self._run)
 
     def get_inputs(self) -> list[NodeArg]:
@@ -136,10 +138,10 @@ class InferenceSession:
         return ""
 
 
-def _check_not_terminated(options: RunOptions | None) -> None:
-    if not isinstance(options, RunOptions | None):
+def _check_not_terminated(options: RunOptions) -> None:
+    if not isinstance(options, RunOptions):
         raise InputError(f"run_options must be a RunOptions of Tensmith's, not {options!r}")
-    if options is not None and options.terminate:
+    if options.terminate:
         raise RunError("the run was not started, since `terminate` is set in its options")
 
 

@@ -35,6 +35,7 @@ def backend(
 
     PyTorch calls this anew if the need for gradients changes.
     """
+    api.check_options(options or {}, "the backend")
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     if devices := {str(x.device) for x in tensors} - {"cpu"}:
         raise UnsupportedError(f"the backend takes tensors on the CPU, not on {', '.join(sorted(devices))}")

@@ -9,6 +9,7 @@ from tensmith.dtypes import Array
 from tensmith.errors import InputError
 from tensmith.runtime.artifact import Artifact, TensorSpec
 from tensmith.runtime.dlpack import from_dlpack
+from tensmith.runtime.overlap import suspect_pairs
 from tensmith.sym import LARGEST
 
 Shape = tuple[int, ...]
@@ -30,9 +31,9 @@ def check_names(specs: Sequence[TensorSpec], feeds: object) -> None:
     names = [spec.name for spec in specs]
     if not isinstance(feeds, Mapping):
         raise InputError(f"inputs are given as a dict by name ({_quoted(names)}), not as {type(feeds).__name__}")
-    problems = [f"input {name!r} is missing" for name in names if name not in feeds]
-    problems += [f"there is no input {name!r}" for name in feeds if name not in names]
-    if problems:
+    if feeds.keys() != (known := set(names)):
+        problems = [f"input {name!r} is missing" for name in names if name not in feeds]
+        problems += [f"there is no input {name!r}" for name in feeds if name not in known]
         raise InputError(f"{'; '.join(problems)}. The model's inputs are: {_quoted(names)}.")
 
 
@@ -43,18 +44,20 @@ def as_inputs(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[str
 
 def as_input(spec: TensorSpec, value: Any) -> Array:
     """`value` as a dense, aligned array of the input's type. It is copied only if it has to be."""
-    array = _as_array(spec, value)
+    array, dtype = _as_array(spec, value), spec.dtype.numpy
     if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
         advice = " To give a dict of inputs, call run(inputs)." if isinstance(value, Mapping) else ""
         raise InputError(f"input {spec.name!r} must be an array of numbers, not {type(value).__name__}.{advice}")
-    if array.dtype.newbyteorder("=") != spec.dtype.numpy:
+    if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
         raise InputError(
             f"input {spec.name!r} has type {array.dtype.name}, but the model takes {spec.dtype.name}. "
             f"Convert it with .astype({spec.dtype.name!r})."
         )
     _check_extents(spec, array.shape)
+    if array.dtype == dtype and (flags := array.flags).c_contiguous and flags.aligned:
+        return array
     try:
-        return np.require(array, spec.dtype.numpy, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+        return np.array(array, dtype, order="C")
     except MemoryError:
         raise InputError(f"there is not enough memory for input {spec.name!r} of shape {array.shape}") from None
 
@@ -146,19 +149,16 @@ def in_order(specs: Sequence[TensorSpec], out: Out) -> list[Array | None]:
 
 def check_apart(artifact: Artifact, feeds: Mapping[str, Any], destinations: Sequence[Array | None]) -> None:
     """No output may be written over an input, or over another output."""
-    taken = []
-    for spec in artifact.inputs:
-        x = feeds[spec.name]
-        taken.append(("input", spec, x if type(x) is np.ndarray else _as_array(spec, x)))
+    specs, count = [*artifact.inputs], len(artifact.inputs)
+    arrays = [x if type(x := feeds[spec.name]) is np.ndarray else _as_array(spec, x) for spec in specs]
     for spec, array in zip(artifact.outputs, destinations, strict=True):
-        if array is None:
-            continue
-        for role, other, memory in taken:
-            if np.shares_memory(array, memory):
-                raise InputError(
-                    f"out= for {spec.name!r} shares memory with {role} {other.name!r}: give it an array of its own"
-                )
-        taken.append(("out= for", spec, array))
+        if array is not None:
+            specs.append(spec)
+            arrays.append(array)
+    for first, second in suspect_pairs(arrays):
+        if second >= count and np.shares_memory(arrays[first], arrays[second]):
+            other = f"{'input' if first < count else 'out= for'} {specs[first].name!r}"
+            raise InputError(f"out= for {specs[second].name!r} shares memory with {other}: give it an array of its own")
 
 
 def check_destination_shape(spec: TensorSpec, array: Array, shape: Shape) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import math
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
@@ -23,7 +25,7 @@ from tensmith.runtime.context import Context, load_support
 from tensmith.runtime.forks import delaying_forks
 from tensmith.runtime.link import link
 from tensmith.runtime.memory import address_of, page_aligned
-from tensmith.runtime.recycling import Recycler
+from tensmith.runtime.recycling import LARGE, Recycler
 from tensmith.target import available_cores
 
 Feeds = Mapping[str, Any]
@@ -77,6 +79,9 @@ class Executable:
             self._run, self._timed = delaying_forks(self._run), delaying_forks(self._timed)
         self._sizes = CFUNCTYPE(c_int32, c_void_p, c_void_p)(self._library[abi.SIZES])
         self._inputs, self._outputs = _describe(artifact.inputs), _describe(artifact.outputs)
+        self._output_words = c_int64 * sum(1 + len(spec.shape) for spec in artifact.outputs)
+        numbers = {spec.shape: number for number, spec in enumerate(artifact.inputs)}
+        self._forms = [numbers[spec.shape] for spec in artifact.inputs]  # equal for inputs that are declared alike
         self._signatures: dict[tuple[Shape, ...], _Signature] = {}
         self._idle: list[Context] = []
         self._recyclers = [Recycler() for _ in artifact.outputs]
@@ -86,6 +91,13 @@ class Executable:
         if out is not None:
             return self._run_into(feeds, out)
         return self._finish(*self._prepare(feeds))
+
+    def repeater(self, feeds: Feeds, out: Sequence[Array | None]) -> Callable[[], list[Array]] | None:
+        """After `run(feeds, out)`, a call that does so again and checks nothing. None if an array has to be copied."""
+        call = _Call(*self._prepare(feeds, out))
+        given = [*(feeds[spec.name] for spec in self.artifact.inputs), *out]
+        in_place = all(x is y is not None for x, y in zip(given, call.arrays + call.results, strict=True))
+        return partial(self._finish, *call) if in_place else None
 
     def time(self, feeds: Feeds, number: int = 1, repeat: int = 1) -> list[float]:
         """Seconds a run, averaged over `number` runs in a native loop, `repeat` times. Nothing is warmed up."""
@@ -112,9 +124,9 @@ class Executable:
             checks.check_names(self.artifact.inputs, feeds)
         arrays, shapes = [], []
         for spec, dtype, _ in self._inputs:
-            x = feeds.get(spec.name)
-            if type(x) is not np.ndarray or x.dtype != dtype or not ((flags := x.flags).c_contiguous and flags.aligned):
+            if (x := feeds.get(spec.name)) is None:
                 checks.check_names(self.artifact.inputs, feeds)
+            if type(x) is not np.ndarray or x.dtype != dtype or not ((flags := x.flags).c_contiguous and flags.aligned):
                 x = checks.as_input(spec, x)
             arrays.append(x)
             shapes.append(x.shape)
@@ -126,7 +138,10 @@ class Executable:
         for number, (spec, dtype, word) in enumerate(self._outputs):
             y = None
             if (shape := output_shapes[number]) is not None:
-                y = _output_in(into[number], spec, shape) if into else _new_output(spec, shape, dtype, makers[number])
+                if into and (y := into[number]) is not None:
+                    checks.check_destination_shape(spec, y, shape)
+                if y is None or not y.flags.carray:
+                    y = _new_output(spec, shape, dtype, makers[number])
                 outputs[word] = address_of(y)
             results.append(y)
         return inputs, outputs, arrays, results
@@ -156,16 +171,20 @@ class Executable:
         return results
 
     def _sign(self, shapes: tuple[Shape, ...]) -> _Signature:
-        checks.check_shapes(self.artifact.inputs, shapes)
-        inputs = _words(shapes)
-        outputs = _words([(0,) * len(spec.shape) for spec in self.artifact.outputs])
+        """A decoder has new shapes at every call, and most of its many tensors are alike."""
+        unlike = dict(zip(zip(self._forms, shapes, strict=True), self.artifact.inputs, strict=True))
+        checks.check_shapes(list(unlike.values()), [shape for _, shape in unlike])
+        words = array("q")
+        for shape in shapes:
+            words.extend((0, *shape))
+        inputs, outputs = (c_int64 * len(words)).from_buffer(words), self._output_words()
         if status := self._sizes(inputs, outputs):
             raise error_of(status, self.artifact)
-        found = [_shape_in(outputs, spec, word) for spec, _, word in self._outputs]
-        known = [None if abi.UNKNOWN_SIZE in shape else shape for shape in found]
-        makers = [
-            own.maker(x, dtype) for own, x, (_, dtype, _) in zip(self._recyclers, found, self._outputs, strict=True)
-        ]
+        known, makers, found = list[Shape | None](), list[Callable[..., Array]](), tuple(outputs[:])
+        for (spec, dtype, word), recycler in zip(self._outputs, self._recyclers, strict=True):
+            shape = found[word + 1 : word + 1 + len(spec.shape)]
+            known.append(None if abi.UNKNOWN_SIZE in shape else shape)
+            makers.append(recycler.empty if math.prod(shape) * dtype.itemsize >= LARGE else np.empty)
         signature = _Signature(inputs, outputs, known, makers)
         if len(self._signatures) >= _MOST_SIGNATURES:
             self._signatures.clear()
@@ -214,15 +233,6 @@ def _describe(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, np.dtype[An
     return described
 
 
-def _words(shapes: Sequence[Shape]) -> Words:
-    values = [word for shape in shapes for word in (0, *shape)]
-    return (c_int64 * len(values))(*values)
-
-
-def _shape_in(words: Words, spec: TensorSpec, word: int) -> Shape:
-    return tuple(words[word + 1 : word + 1 + len(spec.shape)])
-
-
 def _new_output(spec: TensorSpec, shape: Shape, dtype: np.dtype[Any], empty: Callable[..., Array] = np.empty) -> Array:
     try:
         return empty(shape, dtype)
@@ -230,16 +240,7 @@ def _new_output(spec: TensorSpec, shape: Shape, dtype: np.dtype[Any], empty: Cal
         raise RunError(f"there is not enough memory for output {spec.name!r} of shape {shape}") from None
 
 
-def _output_in(destination: Array | None, spec: TensorSpec, shape: Shape) -> Array:
-    """The caller's array if generated code can write to it as it is."""
-    if destination is not None:
-        checks.check_destination_shape(spec, destination, shape)
-        if destination.flags.carray:
-            return destination
-    return _new_output(spec, shape, spec.dtype.numpy)
-
-
 def _copy_from_context(outputs: Words, spec: TensorSpec, dtype: np.dtype[Any], word: int) -> Array:
-    y = _new_output(spec, _shape_in(outputs, spec, word), dtype)
+    y = _new_output(spec, tuple(outputs[word + 1 : word + 1 + len(spec.shape)]), dtype)
     ctypes.memmove(address_of(y), outputs[word], y.nbytes)
     return y

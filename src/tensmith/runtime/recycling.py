@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensmith.dtypes import Array
 from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.memory import address_of
 
-_LARGE = 1 << 16  # bytes; for fewer, recycling costs about what it saves
+LARGE = 1 << 16  # bytes; for fewer, recycling costs about what it saves
 _HEADROOM = 1.25  # for an output that grows from call to call, as a decoder's cache does
 
 
@@ -20,32 +20,34 @@ class Recycler:
     """For one output. It keeps at most one block: the last that no array refers to any more."""
 
     def __init__(self) -> None:
-        self._spare: deque[Array] = deque(maxlen=1)
+        self._spare: deque[memoryview] = deque(maxlen=1)
+        self._lent: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
+        # An output that outlives its model must not keep a spare block alive too.
+        self._give_back = partial(_give_back, weakref.ref(self))
 
-    def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[..., Array]:
-        """What to call as `np.empty` for arrays of this size."""
-        return self._empty if math.prod(shape) * dtype.itemsize >= _LARGE else np.empty
-
-    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         count = math.prod(shape)
-        block = self._block(count * dtype.itemsize + ALIGNMENT)
-        # Its base is a memoryview, so every view of it refers to this array and not to the block.
-        array = np.frombuffer(block.data, dtype, count, -address_of(block) % ALIGNMENT)
-        # At exit the array may still be in use, and an exit handler or a daemon thread may still call the model.
-        weakref.finalize(array, _give_back, block, weakref.ref(self._spare)).atexit = False
+        block = self._block(count * dtype.itemsize)
+        array = np.frombuffer(block, dtype, count)  # its base is no array, so every view of it refers to this one
+        loan = weakref.ref(array, self._give_back)
+        self._lent[id(loan)] = loan, block
         return array.reshape(shape)
 
-    def _block(self, size: int) -> Array:
+    def _block(self, size: int) -> memoryview:
         try:
             block = self._spare.pop()
         except IndexError:
-            return np.empty(size, np.uint8)
-        if size <= block.size <= 2 * size:
+            return _aligned(size)
+        if size <= len(block) <= 2 * size:
             return block
-        return np.empty(int(size * _HEADROOM) if size > block.size else size, np.uint8)
+        return _aligned(int(size * _HEADROOM) if size > len(block) else size)
 
 
-def _give_back(block: Array, to: weakref.ref[deque[Array]]) -> None:
-    """An output that outlives its model must not keep a spare block alive too."""
-    if (spare := to()) is not None:
-        spare.append(block)
+def _aligned(size: int) -> memoryview:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return block[-address_of(block) % ALIGNMENT :][:size].data
+
+
+def _give_back(owner: weakref.ref[Recycler], loan: weakref.ref[Array]) -> None:
+    if recycler := owner():
+        recycler._spare.append(recycler._lent.pop(id(loan))[1])

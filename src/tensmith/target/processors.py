@@ -141,9 +141,10 @@ _TABLE = {
     ],
 }
 _ALL = [
-    Processor(triple, cpu, implied(triple, features.split()), (l1, l2, l3))
+    Processor(triple, cpu, features, (l1, l2, l3))
     for triple, rows in _TABLE.items()
-    for cpus, features, l1, l2, l3 in rows
+    for cpus, named, l1, l2, l3 in rows
+    for features in [implied(triple, named.split())]
     for cpu in cpus.split()
 ]
 BASELINES = {processor.triple: processor for processor in _ALL if processor.cpu == "generic"}

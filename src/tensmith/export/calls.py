@@ -1,12 +1,10 @@
 """A library's `sizes`, `run` and `fetch`: the checks on a caller's tensors, around the model's entry points."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import reduce
 from itertools import accumulate
-from operator import mul, or_
 
 from tensmith.codegen.system import as_pointer, as_word, words_at
 from tensmith.dtypes import float64, int32, int64, pointer, uint64
@@ -24,6 +22,7 @@ from tensmith.loops.builder import (
     return_,
     when,
 )
+from tensmith.loops.data import words as constant_words
 from tensmith.loops.expr import FALSE, Expr, cast, const, equal, maximum, minimum
 from tensmith.runtime import abi
 from tensmith.runtime.abi import Fault
@@ -64,46 +63,83 @@ def most_axes(artifact: Artifact) -> int:
     return max([1, *(len(spec.shape) for spec in (*artifact.inputs, *artifact.outputs))])
 
 
+class _Row(IntEnum):
+    """The words that describe a tensor in a table. Code for each tensor would take LLVM minutes for a thousand."""
+
+    START = 0  # of its words as the model takes them
+    ITEM_SIZE = 1
+    RANK = 2
+    SHAPE = 3  # with UNKNOWN_SIZE where it is open
+
+
 @dataclass(frozen=True)
 class _Tensor:
-    spec: TensorSpec
-    place: int
+    """The one that a loop has come to."""
+
+    number: Dim
+    place: Dim
+    row: Pointer
     given: Pointer  # the caller's struct
     words: Pointer  # as the model takes it
 
-    def dimensions(self) -> list[Expr]:
-        return [self.words[1 + axis] for axis in range(len(self.spec.shape))]
+    def axes(self) -> AbstractContextManager[Dim]:
+        return loop(index_from(self.row[_Row.RANK], 0, 2**31))
 
     def is_unknown(self) -> Expr:
         """After `sizes`: whether its shape depends on the data."""
-        pairs = zip(self.spec.shape, self.dimensions(), strict=True)
-        return reduce(or_, (equal(size, abi.UNKNOWN_SIZE) for dim, size in pairs if isinstance(dim, str)), FALSE)
+        found = Register(FALSE)
+        with self.axes() as axis:
+            found.set(found.get() | equal(self.words[1 + axis], abi.UNKNOWN_SIZE))
+        return found.get()
 
     def byte_count(self) -> Expr:
         """A product of floats is exact for any size that exists, and does not wrap around for others."""
-        first: Expr = const(float(self.spec.dtype.size), float64)
-        product = reduce(mul, (cast(maximum(size, 0), float64) for size in self.dimensions()), first)
-        return cast(minimum(product, 2.0**62), int64)
+        product = Register(cast(self.row[_Row.ITEM_SIZE], float64))
+        with self.axes() as axis:
+            product.set(product.get() * cast(maximum(self.words[1 + axis], 0), float64))
+        return cast(minimum(product.get(), 2.0**62), int64)
 
-    def describe(self) -> None:
-        """Tells the caller its shape and size."""
-        for axis, size in enumerate(self.dimensions()):
-            self.given[_Field.SHAPE + axis] = size
-        self.given[_Field.BYTES] = self.byte_count()
+    def describe(self) -> Expr:
+        """Tells the caller its shape and size, and gives the size."""
+        with self.axes() as axis:
+            self.given[_Field.SHAPE + axis] = self.words[1 + axis]
+        self.given[_Field.BYTES] = size = self.byte_count()
+        return size
 
-    def fits(self) -> Expr:
-        return cast(self.byte_count(), uint64) <= cast(self.given[_Field.CAPACITY], uint64)
+    def holds(self, size: Expr) -> Expr:
+        return cast(size, uint64) <= cast(self.given[_Field.CAPACITY], uint64)
 
-    def is_misplaced(self) -> Expr:
+    def is_misplaced(self, size: Expr) -> Expr:
         data = self.given[_Field.DATA]
-        return (self.byte_count() > 0) & (equal(data, 0) | ~equal(data & (self.spec.dtype.size - 1), 0))
+        return (size > 0) & (equal(data, 0) | ~equal(data & (self.row[_Row.ITEM_SIZE] - 1), 0))
+
+
+class _Tensors:
+    """The inputs, or the outputs."""
+
+    def __init__(self, specs: Sequence[TensorSpec], axes: int, first_place: int, given: Expr, words: Pointer) -> None:
+        return_if(equal(given, 0) if specs else FALSE, Status.BAD_ARGUMENT)
+        self.count, self.words = len(specs), words
+        self._axes, self._first_place, self._given = axes, first_place, words_at(given)
+        rows: list[int] = []
+        for spec, start in zip(specs, accumulate((1 + len(spec.shape) for spec in specs), initial=0), strict=False):
+            shape = [abi.UNKNOWN_SIZE if isinstance(dim, str) else dim for dim in spec.shape]
+            rows += [start, spec.dtype.size, len(shape), *shape, *[0] * (axes - len(shape))]
+        self._table = words_at(constant_words("tensors", rows))
+
+    @contextmanager
+    def each(self) -> Iterator[_Tensor]:
+        with loop(self.count) as number:
+            row = self._table + number * (_Row.SHAPE + self._axes)
+            given, start = self._given + number * (_Field.SHAPE + self._axes), index_from(row[_Row.START])
+            yield _Tensor(number, self._first_place + number, row, given, self.words + start)
 
 
 class Calls:
     """Each public method traces the function of its name."""
 
     def __init__(self, artifact: Artifact) -> None:
-        self._artifact, self._stride = artifact, _Field.SHAPE + most_axes(artifact)
+        self._artifact, self._axes = artifact, most_axes(artifact)
         self._flags = Context.RESULTS + _word_count(artifact.outputs)
         self.context_words = self._flags + len(artifact.outputs)
         self.places = [
@@ -123,15 +159,11 @@ class Calls:
             context[Context.HAS_RESULTS] = 0
             inputs, outputs = self._inputs(given_inputs), self._outputs(given_outputs, context + Context.RESULTS)
             _find_sizes(context, inputs, outputs)
-            for number, y in enumerate(outputs):
-                context[self._flags + number] = cast(y.is_unknown(), int64)
-            for x in (*inputs, *outputs):  # one of unknown shape has 0 bytes so far
-                _fail_if(context, ~x.fits(), Status.SMALL_BUFFER, x.place)
-                _fail_if(context, x.is_misplaced(), Status.BAD_ARGUMENT, x.place)
-                x.words[0] = x.given[_Field.DATA]
-            _check_apart(context, inputs, outputs, len(self._artifact.sites))
+            with outputs.each() as y:
+                context[self._flags + y.number] = cast(y.is_unknown(), int64)
+            _take_addresses(context, inputs, outputs, len(self._artifact.sites))
             workspace, weights = as_pointer(context[Context.WORKSPACE]), as_pointer(context[Context.WEIGHTS])
-            _pass_on(context, call(abi.RUN, workspace, weights, _first_word(inputs), _first_word(outputs)))
+            _pass_on(context, call(abi.RUN, workspace, weights, inputs.words.address, outputs.words.address))
             context[Context.HAS_RESULTS] = 1
             self._copy_results(context, outputs)
 
@@ -140,44 +172,28 @@ class Calls:
             return_if(equal(context[Context.HAS_RESULTS], 0), Status.BAD_ARGUMENT)
             self._copy_results(context, self._outputs(given_outputs, context + Context.RESULTS))
 
-    def _inputs(self, given: Expr) -> list[_Tensor]:
+    def _inputs(self, given: Expr) -> _Tensors:
         specs = self._artifact.inputs
-        return self._tensors(specs, given, local(int64, _word_count(specs)), len(self._artifact.sites))
+        return _Tensors(specs, self._axes, len(self._artifact.sites), given, local(int64, _word_count(specs)))
 
-    def _outputs(self, given: Expr, words: Pointer) -> list[_Tensor]:
+    def _outputs(self, given: Expr, words: Pointer) -> _Tensors:
         specs = self._artifact.outputs
-        return self._tensors(specs, given, words, len(self.places) - len(specs))
+        return _Tensors(specs, self._axes, len(self.places) - len(specs), given, words)
 
-    def _tensors(self, specs: Sequence[TensorSpec], given: Expr, words: Pointer, first_place: int) -> list[_Tensor]:
-        return_if(equal(given, 0) if specs else FALSE, Status.BAD_ARGUMENT)
-        starts = accumulate((1 + len(spec.shape) for spec in specs), initial=0)
-        return [
-            _Tensor(spec, first_place + number, words_at(given) + number * self._stride, words + start)
-            for number, (spec, start) in enumerate(zip(specs, starts, strict=False))
-        ]
-
-    def _copy_results(self, context: Pointer, outputs: Sequence[_Tensor]) -> None:
+    def _copy_results(self, context: Pointer, outputs: _Tensors) -> None:
         """Copies out each output whose size depended on the data, if it fits the caller's buffer."""
         status = Register(const(Status.OK, int32))
-        for number, y in enumerate(outputs):
-            if any(isinstance(dim, str) for dim in y.spec.shape):
-                with when(~equal(context[self._flags + number], 0)):
-                    y.describe()
-                    with when(y.fits()):
-                        _fail_if(context, y.is_misplaced(), Status.BAD_ARGUMENT, y.place)
-                        destination, source = as_pointer(y.given[_Field.DATA]), as_pointer(y.words[0])
-                        call("memcpy", destination, source, y.byte_count(), result=pointer)
-                    with otherwise():
-                        status.set(Status.RESULTS_WAITING)
+        with outputs.each() as y, when(~equal(context[self._flags + y.number], 0)):
+            with when(y.holds(size := y.describe())):
+                _fail_if(context, y.is_misplaced(size), Status.BAD_ARGUMENT, y.place)
+                call("memcpy", as_pointer(y.given[_Field.DATA]), as_pointer(y.words[0]), size, result=pointer)
+            with otherwise():
+                status.set(Status.RESULTS_WAITING)
         return_(status.get())
 
 
 def _word_count(specs: Sequence[TensorSpec]) -> int:
     return sum(1 + len(spec.shape) for spec in specs)
-
-
-def _first_word(tensors: Sequence[_Tensor]) -> Expr:
-    return tensors[0].words.address if tensors else as_pointer(0)
 
 
 @contextmanager
@@ -209,28 +225,30 @@ def _pass_on(context: Pointer, status: Expr) -> None:
         return_(status & (1 << abi.SITE_SHIFT) - 1)
 
 
-def _find_sizes(context: Pointer, inputs: Sequence[_Tensor], outputs: Sequence[_Tensor]) -> None:
+def _find_sizes(context: Pointer, inputs: _Tensors, outputs: _Tensors) -> None:
     """Checks the inputs' shapes and writes the outputs'.
 
     The model checks too, but does not say which input is wrong.
     """
-    for x in inputs:
-        is_wrong: Expr = FALSE
-        for axis, dim in enumerate(x.spec.shape):
-            x.words[1 + axis] = size = x.given[_Field.SHAPE + axis]
-            is_wrong |= size < 0 if isinstance(dim, str) else ~equal(size, dim)
-        _fail_if(context, is_wrong, Fault.BAD_SHAPE, x.place)
-    _pass_on(context, call(abi.SIZES, _first_word(inputs), _first_word(outputs)))
-    for y in outputs:
+    with inputs.each() as x, x.axes() as axis:
+        x.words[1 + axis] = size = x.given[_Field.SHAPE + axis]
+        declared = x.row[_Row.SHAPE + axis]
+        _fail_if(context, (size < 0) | ((declared >= 0) & ~equal(size, declared)), Fault.BAD_SHAPE, x.place)
+    _pass_on(context, call(abi.SIZES, inputs.words.address, outputs.words.address))
+    with outputs.each() as y:
         y.describe()
 
 
-def _check_apart(context: Pointer, inputs: Sequence[_Tensor], outputs: Sequence[_Tensor], first_place: int) -> None:
+def _take_addresses(context: Pointer, inputs: _Tensors, outputs: _Tensors, first_place: int) -> None:
     """No output may be written over an input, or over another output."""
-    tensors = [*inputs, *outputs]
-    starts, ends = local(int64, len(tensors)), local(int64, len(tensors))
-    for number, x in enumerate(tensors):
-        starts[number], ends[number] = x.words[0], x.words[0] + x.byte_count()
-    with loop(len(outputs), start=len(inputs)) as this, loop(this) as other:
+    starts, ends = (local(int64, inputs.count + outputs.count) for _ in range(2))
+    for first, tensors in ((0, inputs), (inputs.count, outputs)):
+        with tensors.each() as x:
+            size = x.byte_count()  # one of unknown shape has 0 so far
+            _fail_if(context, ~x.holds(size), Status.SMALL_BUFFER, x.place)
+            _fail_if(context, x.is_misplaced(size), Status.BAD_ARGUMENT, x.place)
+            x.words[0] = starts[first + x.number] = address = x.given[_Field.DATA]
+            ends[first + x.number] = address + size
+    with loop(outputs.count, start=inputs.count) as this, loop(this) as other:
         overlap = maximum(starts[this], starts[other]) < minimum(ends[this], ends[other])
         _fail_if(context, overlap, Status.BAD_ARGUMENT, first_place + this)

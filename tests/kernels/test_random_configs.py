@@ -31,6 +31,8 @@ KINDS = [
     (cases.image_chain, "conv_paired+chain", 2),
     (cases.excited, "conv", 6),
     (cases.excited, "conv_paired", 3),
+    (cases.excited, "conv_halves", 6),
+    (cases.image_chain, "conv_halves+chain", 2),
     (cases.plain_matmul, "matmul_int16", 8),
     (cases.plain_matmul, "matmul_bf16", 4),
     (cases.plain_conv, "conv_int16", 8),

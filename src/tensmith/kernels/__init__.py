@@ -17,6 +17,7 @@ from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.gpu import GPU_KERNELS
 from tensmith.kernels.grouped import GroupedKernel
+from tensmith.kernels.halves import HalvesKernel
 from tensmith.kernels.matmul import MatmulKernel
 from tensmith.kernels.narrow import NARROW_KERNELS
 from tensmith.kernels.nonzero import NonZeroKernel
@@ -38,6 +39,7 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
     BlasKernel,
     PackedMatmulKernel,
     ConvKernel,
+    HalvesKernel,
     PairedMatmul,
     PairedConv,
     WinogradKernel,

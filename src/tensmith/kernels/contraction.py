@@ -115,8 +115,13 @@ class Tile:
             if dot.accumulates:
                 return e.intrinsic(dot.intrinsic, dot.total, self.lanes, total, spread, right)
             return total + e.intrinsic(dot.intrinsic, dot.total, self.lanes, spread, right)
-        left, right = e.cast(left, dot.total), e.cast(right, dot.total)
+        left, right = repeated(e.cast(left, dot.total), self.lanes), e.cast(right, dot.total)
         return e.fma(left, right, total) if dot.total.is_float else left * right + total
+
+
+def repeated(steps: Expr, lanes: int) -> Expr:
+    """The left operand's values for one dot step, over and over. A single one spreads by itself."""
+    return steps if steps.lanes == 1 else e.shuffle(steps, steps, [lane % steps.lanes for lane in range(lanes)])
 
 
 def fits_registers(target: Target, rows: int, vectors: int, paired: bool = False) -> bool:

@@ -12,7 +12,7 @@ from tensmith import sym
 from tensmith.compute.regions import Cut, Region, Span, Tiling
 from tensmith.compute.tensor import Read, Tensor, axes_over, unflatten
 from tensmith.compute.view import Layout, View, index_of
-from tensmith.dtypes import Array
+from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Launch, Operands, Problem, Scratch, Space, require
 from tensmith.kernels.blocking import (
     dot_for,
@@ -23,7 +23,7 @@ from tensmith.kernels.blocking import (
     split_product,
     widths,
 )
-from tensmith.kernels.contraction import FLOAT_DOT, TALLEST_OPEN, best_tile, step_cycles
+from tensmith.kernels.contraction import TALLEST_OPEN, best_tile, step_cycles
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.kernels.windowed import WindowedKernel, evenly_spaced, image_tiling
@@ -150,7 +150,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
 
     def _can_take_scale(self) -> bool:
         window, one_image = self.op.window, self.problem.output.shape[0] == 1 or self.tiling().cuts[0].size == 1
-        plain = self.precision == "fp32" and self.product.dot == FLOAT_DOT and self.problem.constant[1]
+        plain = self.product.dot.left == self.product.dot.right == float32 and self.problem.constant[1]
         return plain and one_image and self.op.groups == 1 and window == Window.square(1, rank=len(window.size))
 
     def _groups(self, channels: Span) -> Span:

@@ -22,11 +22,11 @@ from tensmith.compute.tensor import Tensor, flatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import CACHE_LINE, Scratch, require
-from tensmith.kernels.contraction import Ahead, Prefetching, Tile, fits_registers
+from tensmith.kernels.contraction import Ahead, Prefetching, Tile, fits_registers, repeated
 from tensmith.kernels.words import in_words
 from tensmith.loops.builder import Pointer, cases, local, loop, otherwise, when
 from tensmith.loops.expr import Expr, equal, less
-from tensmith.loops.vectors import lane_mask
+from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.sym import Dim
 from tensmith.target import Dot, Target
 
@@ -115,11 +115,13 @@ class Product:
         size = self.packed_size(1, self.width)
         copy, first = scratch.take(weights.dtype, self.packed_size(1, columns.most)), columns.start // self.width * size
         held = scratch.unless_held(image, columns.start)
-        with held, loop(sym.ceil_div(columns.size, self.width)) as panel, loop(self.depth) as k:
-            factor = read(scale, (image, k))
-            for column in range(0, self.width, self.lanes):
-                offset = panel * size + k * self.width + column
-                (copy + offset).store((weights + first + offset).load(self.lanes) * factor)
+        group = self.dot.depth
+        with held, loop(sym.ceil_div(columns.size, self.width)) as panel:
+            for k, active in vector_steps(self.depth, group):
+                factor = repeated(read(scale, (image, k), 1, group, active), group * self.lanes)
+                for column in range(0, self.width, self.lanes):
+                    offset = panel * size + k * self.width + column * group
+                    (copy + offset).store((weights + first + offset).load(group * self.lanes) * factor)
         return self.packed(copy + -first, 1, streamed=False)
 
     def staged(self, right: Tensor, columns: Span, scratch: Scratch, *key: Dim) -> Right:

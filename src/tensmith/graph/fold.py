@@ -30,12 +30,12 @@ def known(value: Value) -> Array | None:
     return value.data
 
 
-def fold_constant(op: Op, inputs: Sequence[Value], output: TensorType) -> Array | None:
-    """Declines when the result would be much larger than its inputs, or slow to compute."""
+def fold_constant(op: Op, inputs: Sequence[Value], output: TensorType, small: int = _SMALL) -> Array | None:
+    """Declines when the result would be larger than both its inputs and `small`, or slow to compute."""
     arrays = [value.data for value in inputs if value.data is not None]
     if len(arrays) < len(inputs) or not isinstance(output.size, int) or symbols_of((op, output)):
         return None
-    if output.size > max(_SMALL, sum(array.size for array in arrays)):
+    if output.size > max(small, sum(array.size for array in arrays)):
         return None
     if (array := op.fold(*arrays)) is not None:
         return array

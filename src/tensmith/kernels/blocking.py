@@ -14,6 +14,7 @@ MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores toge
 _TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
 _SMALLEST_TASK = 1 << 16  # multiply-adds
 _PAIRED_ROWS = 64
+_ALONE = 1 << 19  # multiply-adds, about 4 µs, that one core does sooner than several can share their data
 _SCALING_STEPS, _MEASURING_CYCLES = 4, 16
 _LONGEST_EXACT_SUM = 1 << 16
 
@@ -81,6 +82,8 @@ def split_product(
 ) -> Split:
     """Each core keeps the smaller operand whole and takes its share of the larger. `tile` is in elements of `size`."""
     left, right = size * rows * depth, size * columns * depth * taps
+    if rows * columns * depth * taps <= _ALONE and right <= target.l2 // 4:
+        return Split(rows, columns, True)
     tasks = max(1, min(target.cores * _TASKS_PER_CORE, rows * columns * depth * taps // _SMALLEST_TASK))
     by_rows = right <= 2 * left + 4 * rows * columns and rows >= tile[0] * target.cores
     if by_rows and right <= target.l2 // 3:

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
+from tensmith import sym
 from tensmith.compute.digits import split_last_axis
 from tensmith.compute.pieces import Piecewise, find_pieces
 from tensmith.compute.schedule import Schedule
@@ -16,6 +17,7 @@ from tensmith.sym import Dim
 from tensmith.target import Target
 
 _TASK_WORK = 1 << 15  # about a microsecond, which is what handing a task to another thread costs
+_TOO_FEW_TASKS = 4  # to repay moving their data to another core and back
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ def generic_launch(tensor: Tensor, output: View, target: Target, work: int) -> L
     """Vectors within a task, and tasks for the threads."""
     schedule = _schedule(tensor, output, target.lanes(float32))
     tiling = schedule.tiling(work)
+    if sym.at_most(tiling.count(schedule.region), _TOO_FEW_TASKS):
+        tiling = schedule.tiling(2 * _TOO_FEW_TASKS * work)
 
     def body(task: Dim, scratch: Scratch) -> None:
         schedule.compute(tiling.tile(schedule.region, task))

@@ -84,12 +84,12 @@ class Recurrence:
         steps, batch = x.shape[:2]
         shape = (batch, self.state_weights.shape[1])
         bias = add(self.input_bias, self.state_bias) if with_state_bias else self.input_bias
-        given = add(matmul(x, swap_axes(self.input_weights)), bias)
+        given = add(matmul(reshape(x, (steps * batch, x.shape[2])), swap_axes(self.input_weights)), bias)
         lengths = self.lengths and _checked_length(steps, reshape(self.lengths, (batch, 1)))
 
         def trip(number: Value, *old: Value) -> list[Value]:
             time = sub(steps - 1, number) if self.reverse else number
-            new = step(gather(given, time), *old)
+            new = step(gather(reshape(given, (steps, batch, given.shape[1])), time), *old)
             if lengths is None:
                 return [constant(True), *new, new[0]]
             live = less(time, lengths)

@@ -12,7 +12,6 @@ from tensmith import sym
 from tensmith.arguments import check_amount, check_count
 from tensmith.dtypes import Array
 from tensmith.errors import InputError, RunError
-from tensmith.reports import Benchmark, Conditions, KernelProfile, Profile
 from tensmith.runtime import checks, loading, saved
 from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.builds import best_build, check_alike
@@ -23,6 +22,7 @@ from tensmith.target import Target
 
 if TYPE_CHECKING:
     from tensmith.export import Exported
+    from tensmith.reports import Benchmark, Conditions, Profile
     from tensmith.timing import Timings
 
 Sizes = Mapping[str, int]
@@ -101,6 +101,8 @@ class Model:
 
     def benchmark(self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0) -> Benchmark:
         """Times `run` for about `seconds`. Without `inputs` it makes some, with open dimensions at `sizes`."""
+        from tensmith.reports import Benchmark  # a process that only serves starts sooner without
+
         feeds = self.timing_inputs(inputs, sizes)
 
         def timed_run() -> float:
@@ -116,6 +118,8 @@ class Model:
         self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0, peak: float = 0
     ) -> Profile:
         """Times each kernel within whole runs. `peak` is in FLOP/s, and measured unless given; else as `benchmark`."""
+        from tensmith.reports import KernelProfile, Profile
+
         feeds = self.timing_inputs(inputs, sizes)
         times = np.median(_repeat(lambda: self._executable.kernel_times(feeds)[0], seconds), axis=0).tolist()
         if not peak:
@@ -160,6 +164,8 @@ class Model:
         raise InputError(f"the model needs real inputs to be timed. With made-up ones, {failure}")
 
     def _conditions(self, feeds: Mapping[str, Array]) -> Conditions:
+        from tensmith.reports import Conditions
+
         return Conditions(self.target.name, self.threads, {name: x.shape for name, x in feeds.items()})
 
 

@@ -85,3 +85,5 @@ def test_bert_with_padding_and_open_sizes():
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(ts.ModelError, match="resnet18, resnet50"):
         ts.zoo.get("resnet19")
+    with pytest.raises(ts.ModelError, match=r"no model \[\]"):
+        ts.zoo.get([])

@@ -140,3 +140,25 @@ def test_arguments_of_the_wrong_kind_are_refused():
     ]:
         with pytest.raises(tensmith.TensmithError):
             call()
+
+
+def test_a_binding_that_runs_again_sees_new_contents_and_new_arrays():
+    session = tensmith.InferenceSession(MODEL)
+    x, w, y, positive = floats(2, 3), floats(2, 3, seed=1), np.empty((2, 3), "f"), np.empty((2, 3), bool)
+    bound = session.io_binding()
+    bound.bind_cpu_input("x", x)
+    for name, place in {"y": y, "positive": positive}.items():
+        bound.bind_ortvalue_output(name, tensmith.OrtValue(place))
+    for given in (w, w + 1, floats(2, 6)[:, ::2], y):  # the third has to be copied, and the last is also an output
+        bound.bind_cpu_input("w", given)
+        for _ in range(4):
+            x += 1
+            given -= 0.5
+            expected = x + given, given > 0
+            session.run_with_iobinding(bound)
+            np.testing.assert_array_equal((y, positive), expected)
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(tensmith.InputError, match=r"no option 'thread'.*threads"):
+        tensmith.InferenceSession(MODEL, thread=2)

@@ -12,6 +12,7 @@ from reference import run_reference
 from tensmith import compiler, ops
 from tensmith.dtypes import int64
 from tensmith.errors import RunError
+from tensmith.plan import make_plan
 from tensmith.runtime.executable import Executable
 
 
@@ -56,3 +57,14 @@ def test_a_bad_index_in_any_task_raises_an_error(after):
             executable.run({"index": index})
     np.testing.assert_array_equal(executable.run({"index": good})[0], expected)
     assert np.float32(1e-38) * np.float32(0.01) > 0, "the failed task left subnormals flushed"
+
+
+def test_the_entry_points_grow_only_in_their_tables():
+    def lines(count):
+        def layers(*inputs):
+            return [ops.matmul(ops.matmul(x, weight(8, 8)), weight(8, 8)) for x in inputs]
+
+        graph = traced(layers, **{f"x{number}": ("rows", 8) for number in range(count)})
+        return compiler.show(graph, make_plan(graph, HOST), "llvm").count("\n")
+
+    assert lines(30) == lines(3)

@@ -106,7 +106,7 @@ class _Compiled:
             build.changes.update(changed)
             build.model = None
         if build.model is None:
-            fixed = [i for i in self._weights if build.changes[i] <= _MOST_CHANGES]
+            fixed = {i for i in self._weights if build.changes[i] <= _MOST_CHANGES}
             constants = {name: arguments[i] for name, i in self._positions.items() if i in fixed}
             graph = import_fx(self._module, constants, self._outputs, axis_orders=self._orders)
             build.model = api.compile(graph, **self._options)

@@ -12,7 +12,7 @@ from tensmith.runtime.abi import ALIGNMENT, HUGE_PAGE
 from tensmith.runtime.memory import allocate_weights, let_go_of_pages
 from tensmith.target import available_cores
 
-_WORTH_THREADS = 16 << 20  # bytes
+_FOR_A_THREAD = 8 << 20  # bytes
 _MOST_THREADS = 4  # each holds a packed copy of one constant
 
 
@@ -54,15 +54,21 @@ class Weights:
 
     def block(self) -> Array:
         """Only once: it lets go of each array that it has copied."""
-        block, parts = allocate_weights(self._size), self._parts
+        block, count = allocate_weights(self._size), min(available_cores(), _MOST_THREADS, self._size // _FOR_A_THREAD)
+        with ThreadPoolExecutor(max(count, 1)) as threads:  # NumPy releases the GIL
+            helpers = [threads.submit(self._fill, block) for _ in range(count - 1)]
+            self._fill(block)
+            for helper in helpers:
+                helper.result()
+        return block
 
-        def fill(_: int) -> None:
-            span, source, packing = parts.pop()
+    def _fill(self, block: Array) -> None:
+        while True:
+            try:
+                span, source, packing = self._parts.pop()
+            except IndexError:
+                return
             array = packing.pack(source) if packing else source
             np.copyto(block[span].view(array.dtype).reshape(array.shape), array)
             if source.nbytes >= HUGE_PAGE:
                 let_go_of_pages(source)
-
-        with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS)) as threads:  # NumPy releases the GIL
-            list((threads.map if self._size > _WORTH_THREADS else map)(fill, range(len(parts))))
-        return block

@@ -114,6 +114,8 @@ class Sym:
     @cached_property
     def ordered(self) -> list[tuple[Monomial, int]]:
         """The terms in an order that is the same in every process, the constant last."""
+        if len(self.terms) == 1:
+            return list(self.terms.items())
         return sorted(self.terms.items(), key=lambda term: _rank(term[0]), reverse=True)
 
     @cached_property

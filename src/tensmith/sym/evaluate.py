@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,25 +16,23 @@ _MOST_CASES = 1 << 16
 
 def evaluate(x: Dim, value_of: Callable[[Symbol], Any], calls: Calls = _NUMPY) -> Any:
     """`x` in the arithmetic of whatever `value_of` returns; `calls` supplies that arithmetic's //, min and max."""
-    if isinstance(x, int | Symbol):
-        return x if isinstance(x, int) else value_of(x)
-    known: dict[Atom, Any] = {}
+    return _evaluate(x, value_of, calls, {})
 
-    def of_atom(atom: Atom) -> Any:
-        if atom not in known:
-            if isinstance(atom, Call):
-                known[atom] = calls[atom.op](of_sum(atom.left), of_sum(atom.right))
-            else:
+
+def _evaluate(x: Dim, value_of: Callable[[Symbol], Any], calls: Calls, known: dict[Atom, Any]) -> Any:
+    if isinstance(x, int):
+        return x
+    total = None
+    for monomial, term in x.ordered:
+        for atom in monomial:
+            if atom not in known and isinstance(atom, Call):
+                known[atom] = calls[atom.op](*(_evaluate(y, value_of, calls, known) for y in (atom.left, atom.right)))
+            elif atom not in known:
                 assert isinstance(atom, Symbol)
                 known[atom] = value_of(atom)
-        return known[atom]
-
-    def of_sum(y: Dim) -> Any:
-        if isinstance(y, int):
-            return y
-        return reduce(operator.add, (reduce(operator.mul, map(of_atom, m), factor) for m, factor in y.ordered))
-
-    return of_sum(x)
+            term = term * known[atom]
+        total = term if total is None else total + term
+    return total
 
 
 def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:

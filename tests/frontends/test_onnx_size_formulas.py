@@ -23,6 +23,15 @@ def test_a_size_is_scaled_as_a_float_and_rounded(rounding, scaling, factor, fold
     assert_matches_oracle(proto, *([floats(n)] for n in range(1, 40)))
 
 
+def test_padding_to_whole_windows_gives_a_size_that_they_divide():
+    proto = model("""(float[n] x) => (float[?,7] y) <int64[1] zero = {0}, int64[1] window = {7}> {
+        size = Shape(x) over = Mod(size, window) short = Sub(window, over) extra = Mod(short, window)
+        pads = Concat<axis=0>(zero, extra) padded = Pad(x, pads) whole = Shape(padded) count = Div(whole, window)
+        shape = Concat<axis=0>(count, window) y = Reshape(padded, shape) }""")
+    assert is_folded(proto)
+    assert_matches_oracle(proto, *([floats(n)] for n in (1, 6, 7, 8, 14)))
+
+
 WAVEFORM = """(float[1,1,n] x, float[2,1,400] w) => (float[1,2,?] y) <int64[1] flat = {-1}> {
     frames = Conv<strides=[320]>(x, w) shape = Shape(frames) row = Reshape(frames, flat) y = Reshape(row, shape) }"""
 

@@ -44,11 +44,6 @@ def _sum(node: Node) -> Value:
     return ops.cast(ops.div(total, len(node.inputs)) if node.op_type == "Mean" else total, node[0].dtype)
 
 
-@converter("Mod")
-def _mod(node: Node) -> Value:
-    return (ops.fmod if node.attribute("fmod") else ops.mod)(node[0], node[1])
-
-
 @converter("BitShift")
 def _bit_shift(node: Node) -> Value:
     return node.choice("direction", {"LEFT": ops.shift_left, "RIGHT": ops.shift_right})(node[0], node[1])

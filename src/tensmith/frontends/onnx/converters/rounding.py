@@ -1,4 +1,4 @@
-"""Rounding and casts. Exporters divide sizes as floats and round the result, which has to stay a formula of sizes."""
+"""Rounding, remainders and casts. Exporters apply them to sizes, which have to stay short formulas."""
 
 import operator
 from collections.abc import Callable
@@ -46,6 +46,17 @@ def _floor(node: Node) -> Value:
 @converter("Ceil")
 def _ceil(node: Node) -> Value:
     return _rounded(node[0], sym.ceil_div, node[0].dtype) or ops.ceil(node[0])
+
+
+@converter("Mod")
+def _mod(node: Node) -> Value:
+    x, y = node.rest()
+    if node.attribute("fmod"):
+        return ops.fmod(x, y)
+    elements, divisor = known(x), scalar_of(y)
+    if elements is None or x.data is not None or not isinstance(divisor, int) or divisor <= 0 or y.rank > x.rank:
+        return ops.mod(x, y)
+    return sizes([n % divisor for n in elements.flat], elements.shape, x.dtype)
 
 
 @converter("Cast", "CastLike")

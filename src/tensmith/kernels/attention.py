@@ -164,11 +164,9 @@ class _Head:
         kernel, shape = self.kernel, (*self.shape[:-1], self.key_count)
         scores = in_scratch(self.scratch, self._region(block), shape, self.lanes)
         output = Output(TensorType(float32, shape), lambda x: kernel.op.adjusted(x, *self.operands.inputs), scores)
-
-        def put(_: Dim, row: Dim, key: Dim, value: Expr, active: Dim) -> None:
-            output.put((*self.batch, self.queries.start + row, key), -1, value, active)
-
-        kernel.scoring.multiply(queries, keys, block, Results(put, output.cost), self.scratch)
+        first = self.queries.start
+        results = Results.into(output, lambda _, row, key: (*self.batch, first + row, key), -1, self.scratch)
+        kernel.scoring.multiply(queries, keys, block, results, self.scratch)
         return scores
 
     def _weigh(self, scores: View, block: Span, first: Expr) -> None:

@@ -208,10 +208,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
                 taps,
                 not scratch.holds(source.base),
             )
-            results = Results(
-                lambda line, row, column, value, active: output.put(index(line, row, column), 1, value, active),
-                output.cost,
-            )
+            results = Results.into(output, index, 1, scratch)
             columns = region[1] if self.op.groups == 1 else Span.whole(self.columns)
             right = self._right(operands, region[0].start, group, columns, scratch)
             self.product.multiply(left, right, columns, results, scratch)

@@ -153,10 +153,7 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
                 most_rows=rows.most,
                 distant=not scratch.holds(source.base),
             )
-            results = Results(
-                lambda _, row, column, value, active: output.put((*batch, rows.start + row, column), -1, value, active),
-                output.cost,
-            )
+            results = Results.into(output, lambda _, row, column: (*batch, rows.start + row, column), -1, scratch)
             right = self._right(operands, self._batch_index(batch, 1), columns, scratch)
             self.product.multiply(left, right, columns, results, scratch)
 

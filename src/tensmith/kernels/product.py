@@ -23,11 +23,12 @@ from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import CACHE_LINE, Scratch, require
 from tensmith.kernels.contraction import Ahead, Prefetching, Tile, fits_registers, repeated
+from tensmith.kernels.output import Output
 from tensmith.kernels.words import in_words
 from tensmith.loops.builder import Pointer, cases, local, loop, otherwise, when
 from tensmith.loops.expr import Expr, equal, less
 from tensmith.loops.vectors import lane_mask, vector_steps
-from tensmith.sym import Dim
+from tensmith.sym import Dim, Shape
 from tensmith.target import Dot, Target
 
 _INLINED_EPILOGUE = 8  # a longer one would spill the sums, and be copied into every tile shape
@@ -66,6 +67,19 @@ class Results:
 
     put: Callable[[Dim, Dim, Dim, Expr, Dim], None]
     cost: int = 0
+    prefetch: Callable[[Dim, Dim, Dim], None] | None = None  # what `put` will touch, by (line, row, column)
+
+    @classmethod
+    def into(cls, output: Output, index: Callable[[Dim, Dim, Dim], Shape], axis: int, scratch: Scratch) -> Results:
+        """`index` finds a line, row and column in the output. Columns lie along its `axis`."""
+
+        def put(line: Dim, row: Dim, column: Dim, value: Expr, active: Dim) -> None:
+            output.put(index(line, row, column), axis, value, active)
+
+        def prefetch(line: Dim, row: Dim, column: Dim) -> None:
+            output.prefetch(index(line, row, column), axis, scratch)
+
+        return cls(put, output.cost, prefetch if output.distant else None)
 
 
 class Product:
@@ -212,6 +226,8 @@ class _Panel:
             else:
                 sums = local(product.totals.total, product.rows * product.vectors, product.lanes)
             last = equal(block, product.blocks - 1)
+            with when(last):
+                self._prefetch_results(line, rows)
             for height in cases(rows.size, range(1, product.rows + 1)):
                 registers = self._tile(block, line, rows.start, height, sums, (line * tiles + tile, left.lines * tiles))
                 if inline:
@@ -229,6 +245,14 @@ class _Panel:
                     ]
                     for n, value in enumerate(values):
                         self._put(line, rows.start + row, n, value)
+
+    def _prefetch_results(self, line: Dim, rows: Span) -> None:
+        """They arrive while the tile is summed."""
+        if self.results.prefetch:
+            product = self.product
+            with loop(rows.size, rows.start) as row:
+                for column in range(0, len(self.active) * product.lanes, CACHE_LINE // product.totals.total.size):
+                    self.results.prefetch(line, row, self.columns.start + column)
 
     def _put(self, line: Dim, row: Dim, vector: int, value: Expr) -> None:
         column = self.columns.start + vector * self.product.lanes

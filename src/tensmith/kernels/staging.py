@@ -89,7 +89,9 @@ class Stage:
             most = tuple(span.most for span in region)
             buffer = scratch.view(layout, view.dtype, most)
             first = buffer.placed_at(tuple(span.start for span in region), view.shape)
-        output = Output(kernel.problem.output, self.operands.epilogue, first)
+        result = kernel.problem.output
+        in_cache = sym.at_most(result.size * view.dtype.size, kernel.target.l3 // 8)
+        output = Output(result, self.operands.epilogue, first, distant=not in_cache)
         kernel.compute(region, self._source(region, scratch), self.operands, output, scratch)
         if first is not view:
             fill(first.tensor(), view, region, kernel.target.lanes(float32))

@@ -153,10 +153,10 @@ def apply(op: Op, *inputs: Value) -> Value:
 
 
 def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
-    builder, key = _current.get(None), (op, *[value.type for value in inputs])
+    builder, given = _current.get(None), tuple([value.type for value in inputs])
     known = builder._types if builder else {}
-    if (types := known.get(key)) is None:
-        types = known[key] = _checked_types(*key)
+    if (types := known.get((op, given))) is None:
+        types = known[op, given] = _checked_types(op, *given)
     return _apply_typed(op, inputs, types)
 
 

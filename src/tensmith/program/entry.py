@@ -55,7 +55,8 @@ def _check_inputs(program: Program, frame: Frame, inputs: Expr) -> frozenset[Sym
     firsts = {dim: word for word, dim in reversed(dims.items()) if isinstance(dim, Symbol)}
     for symbol, word in firsts.items():
         _bind(symbol, words_at(inputs)[word], 0)
-    expected = {word: frame.size(dim) for word, dim in dims.items() if isinstance(dim, int) or firsts.get(dim) != word}
+    bound = set(firsts.values())
+    expected = {word: frame.size(dim) for word, dim in dims.items() if word not in bound}
     fail_unless(frame.holds(inputs, expected), Fault.BAD_SHAPE)
     for check in program.checks:
         fail_unless(check.condition, Fault.BAD_SHAPE, check.site)

@@ -30,7 +30,8 @@ from tensmith.sym import Call, Sym, Symbol
 from tensmith.target import Target
 
 SIZE_LIMIT = 16 << 20
-_OWN = ("tensmith.compute.", "tensmith.graph.", "tensmith.kernels.", "tensmith.ops.")  # `schedules` runs users' code
+# Not `schedules`, which runs users' code.
+_OWN = ("tensmith.compute.", "tensmith.graph.", "tensmith.kernels.", "tensmith.ops.", "tensmith.passes.")
 
 
 class CompilingStore(KernelStore):
@@ -96,7 +97,8 @@ def _spelled(x: Any, symbols: list[Symbol]) -> object:
     if isinstance(x, type | Enum | ScalarFunction):
         return _name(x)
     if is_dataclass(x):
-        return {_name(type(x)): [_spelled(getattr(x, field.name), symbols) for field in fields(x)]}
+        kind: Any = type(x)
+        return {_name(kind): [_spelled(getattr(x, field.name), symbols) for field in fields(x)]}
     raise _ForeignError
 
 

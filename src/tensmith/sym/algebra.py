@@ -48,7 +48,7 @@ class Sym:
         if isinstance(other, Sym):
             added: Iterable[tuple[Monomial, int]] = other.terms.items()
         elif not isinstance(other, int):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         elif other:
             added = [((), other)]
         else:

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from graphs import simplified, traced, weight
+from graphs import names, simplified, traced, weight
 
 from tensmith import ops
+from tensmith.dtypes import int64
 from tensmith.graph import constant
 
 ROWS, COLUMNS = np.ogrid[:5, :4]
@@ -28,7 +29,7 @@ def test_indices_too_many_to_fold_are_followed_through_a_sum():
         return [ops.gather(x, ops.add(constant(np.arange(600)[:, None] * 2), constant(np.arange(500))))]
 
     assert simplified(frames, (1698,)) == ["strided"]
-    assert "gather" in [node.op.name for node in traced(frames, x=(1697,)).nodes]  # the last is out of range
+    assert "gather" in names(traced(frames, x=(1697,)))  # the last is out of range
 
 
 def test_a_product_keeps_only_the_columns_that_are_gathered():
@@ -37,3 +38,18 @@ def test_a_product_keeps_only_the_columns_that_are_gathered():
 
     assert simplified(relative, (5, 3)) == ["matmul", "strided"]
     assert traced(relative, x=(5, 3)).nodes[0].output.shape == (5, 8)
+
+
+def test_a_large_position_bias_is_computed_while_compiling_but_a_mask_is_not():
+    def distances():
+        return ops.sub(ops.iota_along((600, 600), 0), ops.iota_along((600, 600), 1))
+
+    def biased(x):
+        indices = ops.scatter_nd(distances(), constant([[0]]), ops.full((1, 600), 7, int64))
+        return [ops.add(x, ops.gather(weight(1200), indices))]
+
+    graph, indices = traced(biased, x=(600,)), np.subtract.outer(np.arange(600), np.arange(600))
+    indices[0] = 7
+    assert names(graph) == ["add"]
+    np.testing.assert_array_equal(graph.nodes[0].inputs[1].data, weight(1200).data[indices])
+    assert simplified(lambda x: [ops.where(ops.less(distances(), 0), x, 0)], (600,)) == ["sub", "less", "where"]

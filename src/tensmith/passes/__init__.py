@@ -7,6 +7,7 @@ from tensmith.passes import (
     attention,
     borders,
     branches,
+    constants,
     gathers,
     integers,
     joins,
@@ -35,7 +36,7 @@ def simplify(graph: Graph, target: Target | None = None) -> Graph:
         graph = rewrite(
             graph, [integers.release, integers.fill_words, requantization.requantize, *tables.rules(target)]
         )[0]
-    graph = slices.hoist_slices(graph)
+    graph = slices.hoist_slices(constants.fold_tables(graph))
     for _ in range(_MOST_ROUNDS):
         graph, changed = rewrite(graph, [*_RULES, views.activation_rule(graph)])
         if not changed:

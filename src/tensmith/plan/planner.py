@@ -12,7 +12,7 @@ from tensmith.dispatch.bundled import bundled_records
 from tensmith.dispatch.context import Query, choose, report
 from tensmith.dispatch.records import MIXED, Machine
 from tensmith.dispatch.workload import Choice
-from tensmith.graph import Graph, Node, Value
+from tensmith.graph import Graph, Node, Value, known
 from tensmith.kernels.base import Problem, likely_size
 from tensmith.kernels.registry import replaces_a_default
 from tensmith.kernels.windowed import WindowedKernel
@@ -60,6 +60,9 @@ def likely_sizes(graph: Graph, sizes: Mapping[str, int] | None = None) -> dict[S
             guessed = dim.name not in (sizes or ())
             while guessed and likely_size(length, likely) < _FEW_STEPS and likely[dim] < _LONGEST:
                 likely[dim] *= 2
+    for node in graph.nodes:
+        if isinstance(node.op, ReadSizes) and (formulas := known(node.inputs[0])) is not None:
+            likely |= {dim: likely_size(n, likely) for dim, n in zip(node.op.symbols, formulas.flat, strict=True)}
     return likely
 
 

@@ -64,6 +64,8 @@ def _tilings(kernels: Kernels, config: ChainConfig) -> list[Tiling]:
         if isinstance(kernel, WindowedKernel):
             granule = math.lcm(own.cuts[1].granule, granule if kernel.channelwise else 1)
             cuts[1] = Cut(config.channels, granule) if kernel.channelwise else Cut()
+            if kernel.keeps_its_tiles():
+                cuts = [own.cuts[0], cuts[1], *own.cuts[2:]]
             if last:
                 granules = tuple(cut.granule for cut in own.cuts[2:])
                 return [

@@ -38,6 +38,10 @@ class RegionKernel(Kernel[O, C]):
         """Its tasks when it runs alone. In a chain, only the channels of a region keep to these granules."""
         raise NotImplementedError
 
+    def keeps_its_tiles(self) -> bool:
+        """Whether a larger region of an image, which a chain asks for, is better computed in those."""
+        return False
+
     def needs(self, region: Region) -> Region:
         """The input for a region of the output. What lies outside the input is padding."""
         raise NotImplementedError

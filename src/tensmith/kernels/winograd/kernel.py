@@ -99,6 +99,10 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
         channels = Cut(config.task_channels, self.product.width)
         return image_tiling(shape, config.task_pixels, config.task_width, channels, config.by_pixels, blocks)
 
+    def keeps_its_tiles(self) -> bool:
+        """The sums would overflow L2. Each slice of channels transforms the input again, so that must be small."""
+        return self.geometry.depth < self.product.width
+
     def needs(self, region: Region) -> Region:
         return (region[0], self.input_channels(region[1]), *self.geometry.needs(region[2:]))
 

@@ -128,7 +128,10 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
             if self.config.late_weights:
                 self._multiply_late(operands.packed[1], inputs, tiles.count, first, sums)
             else:
-                self._multiply(operands.packed[1], inputs, tiles, columns, sums, scratch)
+                with loop(geometry.positions) as position:
+                    if output.distant:
+                        self._prefetch((region[0], columns, *region[2:]), position, output, scratch)
+                    self._multiply(operands.packed[1], inputs, position, tiles, columns, sums, scratch)
             self._transform_outputs(tiles, sums, columns, output, poison)
         with when(e.any_lane(e.is_nan(poison.get()))):
             self._redo(region, source, operands.packed[1], output)
@@ -155,18 +158,25 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
                 for at, value in grid.items():
                     inputs.at(geometry.position(at), tile, flatten(phase, phases) * run + start).store(value, mask)
 
+    def _prefetch(self, region: Region, position: Dim, output: Output, scratch: Scratch) -> None:
+        """Each position's product hides the wait for its share of the places that the results will go to."""
+        images, channels, *lines, across = region
+        share = sym.ceil_div(across.size, self.geometry.positions)
+        part = Span(across.start + position * share, sym.clamp(across.size - position * share, 0, share), share)
+        with each_index((images, *lines, part)) as (image, *pixel), loop(sym.ceil_div(channels.size, _LINE)) as line:
+            output.prefetch((image, channels.start + line * _LINE, *pixel), 1, scratch)
+
     def _multiply(
-        self, weights: Pointer, inputs: View, tiles: Tiles, columns: Span, sums: View, scratch: Scratch
+        self, weights: Pointer, inputs: View, position: Dim, tiles: Tiles, columns: Span, sums: View, scratch: Scratch
     ) -> None:
         def put(line: Dim, tile: Dim, column: Dim, value: Expr, active: Dim) -> None:
             sums.at(position, tile, column - columns.start).store(value)
 
         packed = self.product.packed(weights, self.geometry.positions, self.config.prefetch)
         blocks = self.product.blocks
-        with loop(self.geometry.positions) as position:
-            left = Left(lambda _, tile: inputs.at(position, tile, 0), tiles.count, 1, most_rows=tiles.most)
-            right = replace(packed, at=lambda column, block, _: packed.at(column, 0, position * blocks + block))
-            self.product.multiply(left, right, columns, Results(put), scratch)
+        left = Left(lambda _, tile: inputs.at(position, tile, 0), tiles.count, 1, most_rows=tiles.most)
+        right = replace(packed, at=lambda column, block, _: packed.at(column, 0, position * blocks + block))
+        self.product.multiply(left, right, columns, Results(put), scratch)
 
     def _multiply_late(self, weights: Pointer, inputs: View, tiles: Dim, column: Dim, sums: View) -> None:
         geometry, cut, span = self.geometry, Cut(self.config.rows), Span.whole(tiles)

@@ -147,11 +147,13 @@ def tune(
     return TunedModel(tuning)
 
 
+_OPTIONS = tuple(signature(compile).parameters)[1:]
+
+
 def check_options(options: Iterable[str], taker: str) -> None:
     """For keywords that are passed on to `compile`."""
-    known = list(signature(compile).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(f"{taker} has no option {unknown[0]!r}; it takes those of `compile`: {', '.join(known)}")
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise InputError(f"{taker} has no option {unknown[0]!r}; it takes those of `compile`: {', '.join(_OPTIONS)}")
 
 
 def checked_target(target: str | Target | None, threads: int | None, precision: str) -> Target:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from graphs import mixed, traced, weight
+from guarded import run_guarded
 from native import HOST
 from onnx_text import floats
 from reference import run_reference
@@ -14,6 +15,7 @@ from tensmith.dtypes import int64
 from tensmith.errors import RunError
 from tensmith.plan import make_plan
 from tensmith.runtime.executable import Executable
+from tensmith.target import get_target
 
 
 @pytest.fixture(scope="module")
@@ -68,3 +70,12 @@ def test_the_entry_points_grow_only_in_their_tables():
         return compiler.show(graph, make_plan(graph, HOST), "llvm").count("\n")
 
     assert lines(30) == lines(3)
+
+
+@pytest.mark.parametrize("count", [20, 70])
+def test_tensors_of_many_open_lengths_are_joined(count):
+    graph = traced(lambda *parts: ops.concat(parts, 0), **{f"x{i}": (f"n{i}", 3) for i in range(count)})
+    feeds = {f"x{i}": floats(i * 7 % 5, 3, seed=i) for i in range(count)}
+    (result,) = run_guarded(compiler.compile_graph(graph, HOST), feeds)
+    np.testing.assert_array_equal(result, np.concatenate(list(feeds.values())))
+    assert compiler.compile_graph(graph, get_target("aarch64")).objects

@@ -11,6 +11,7 @@ from tensmith.dtypes import DType, int32, int64
 from tensmith.sym import Atom, Dim, Symbol
 
 Term = tuple[tuple[Atom, ...], int]
+_MANY_SIZES = 16  # in one sum, as where tensors of as many lengths are joined
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,17 @@ class Sizes:
             return self.out.reuse(f"sext i32 {self.total(terms, depth, int32)} to i64", depth)
         kind = ("nsw " if sum(map(_magnitude, terms)) < 2**63 else "") + type_of(dtype)
         parts = sorted(terms, key=lambda term: max(map(self._depth, term[0]), default=len(self.out.scopes)))
-        return self._chain(f"add {kind}", [self._product(term, kind, depth, dtype) for term in parts], depth)
+        start = []
+        if len(parts) >= _MANY_SIZES and not self.narrow:
+            outermost = [term for term in parts if term[0] and not any(map(self._depth, term[0]))]
+            if len(sym.free(*(atom for monomial, _ in outermost for atom in monomial))) >= _MANY_SIZES:
+                start, parts = [self._sealed_sum(outermost, kind)], parts[len(outermost) :]
+        return self._chain(f"add {kind}", start + [self._product(term, kind, depth, dtype) for term in parts], depth)
+
+    def _sealed_sum(self, terms: list[Term], kind: str) -> str:
+        """Computed once, and hidden from LLVM, whose time grows steeply with the terms of an address."""
+        total = self._chain(f"add {kind}", [self._product(term, kind, 0, int64) for term in terms], 0)
+        return self.out.reuse(f'call i64 asm "", "=r,0"(i64 {total}) nounwind willreturn memory(none)', 0)
 
     def _product(self, term: Term, kind: str, depth: int, dtype: DType) -> str:
         monomial, factor = term

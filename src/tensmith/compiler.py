@@ -45,7 +45,7 @@ def build(graph: Graph, plan: Plan) -> Artifact:
         for module in (entries, table_functions()):
             batch.add(codegen.to_llvm(module, target))
         artifact = _without_code(graph, target, program)  # packs the weights while other processes compile
-        support, objects = support_object(target), tuple(batch.objects())
+        support, objects = support_object(target), tuple(dict.fromkeys(batch.objects()))
     return replace(artifact, objects=objects, support=support, arenas=arenas, externals=tuple(store.externals))
 
 

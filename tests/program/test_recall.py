@@ -40,6 +40,12 @@ def test_a_second_build_traces_nothing_and_is_the_same(traces, graph):
     assert (first.objects, first.weights.tobytes()) == (second.objects, second.weights.tobytes())
 
 
+def test_steps_that_differ_only_in_the_names_of_sizes_share_their_code():
+    alike, unlike = (ts.compile(traced(lambda x, y: [ops.neg(x), ops.neg(y)], x=("n",), y=(size,))) for size in "nm")
+    assert len(alike.artifact.objects) == len(unlike.artifact.objects)
+    assert [y.tolist() for y in unlike([1.0], [2.0, 3.0])] == [[-1], [-2, -3]]
+
+
 def test_a_step_whose_code_was_evicted_is_traced_again(traces, tmp_path):
     graph, x = traced(ops.neg, x=(5,)), floats(5)
     ts.compile(graph)

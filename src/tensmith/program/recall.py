@@ -9,15 +9,17 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from functools import cache
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tensmith.codegen import to_llvm
 from tensmith.codegen.cache import KernelCache, cache_folder
+from tensmith.codegen.llvm_text import global_name
 from tensmith.codegen.objects import Batch, compiler_digest
 from tensmith.dtypes import DType
 from tensmith.loops.external import externals_in
@@ -53,7 +55,9 @@ class CompilingStore(KernelStore):
                 self.externals |= dict.fromkeys(externals)
                 return traced
         traced, functions = trace()
-        modules = [self._batch.add(to_llvm([function], self._target)) for function in functions]
+        named = {function.name: _named_by_code(function, self._target) for function in functions}
+        traced = traced.renamed({old: new for old, (new, _) in named.items()})
+        modules = [self._batch.add(text) for _, text in named.values()]
         self.externals |= dict.fromkeys(externals := externals_in(functions))
         if key:
             self._cache.put(key, _dumps((traced, modules, externals), symbols))
@@ -65,6 +69,14 @@ class CompilingStore(KernelStore):
         except (_ForeignError, pickle.PicklingError):
             return None
         return hashlib.sha256(self._setting + text.encode()).hexdigest() if self._setting else None
+
+
+def _named_by_code(function: Function, target: Target) -> tuple[str, str]:
+    """A name and a module. Steps that differ only in what their open sizes are called then share one object."""
+    stem = function.name.rpartition("_")[0].rstrip("_").rpartition("_")[0]
+    text = to_llvm([replace(function, name="")], target)
+    name = f"{stem}_{xxhash.xxh3_128_hexdigest(text.encode())}"
+    return name, text.replace(global_name(""), global_name(name), 1)
 
 
 @cache

@@ -61,6 +61,10 @@ class Traced:
     tasks: tuple[Task, ...]
     sizes: tuple[Symbol, ...]
 
+    def renamed(self, names: Mapping[str, str]) -> Traced:
+        first, rest = ([replace(x, function=names[x.function]) for x in part] for part in (self.measuring, self.tasks))
+        return replace(self, measuring=tuple(first), tasks=tuple(rest))
+
 
 class KernelStore:
     """Where traced kernels go. This one keeps them."""
@@ -96,7 +100,7 @@ class Tracer:
         if (found := self._steps.get(key)) is None:
             stages = [self._kernel(graph, group) for group in step.groups]
             frame = _Frame(self._name(stages[-1].name, key), values, layouts, self._target)
-            description = frame.name, key, [type(kernel) for kernel in stages]
+            description = key, [type(kernel) for kernel in stages]
             traced = self._store.obtain(description, lambda: (_trace(graph, step, stages, frame), frame.functions))
             found = self._steps[key] = traced, _packings(stages)
         return *found, values
@@ -107,7 +111,7 @@ class Tracer:
             source, destination = Value(value.type), Value(value.type)
             layouts = {source: layout} if layout else {}
             frame = _Frame(self._name("copy", key), [source, destination], layouts, self._target)
-            self._copies[key] = self._store.obtain((frame.name, key), lambda: (_trace_copy(frame), frame.functions))
+            self._copies[key] = self._store.obtain(key, lambda: (_trace_copy(frame), frame.functions))
         return self._copies[key]
 
     def _kernel(self, graph: Graph, group: Group) -> Kernel[Any, Any]:
@@ -115,7 +119,7 @@ class Tracer:
         return kernels.instantiate(problem_of(graph.nodes[group.anchor], self._target), group.choice)
 
     def _name(self, stem: str, key: object) -> str:
-        """It depends on the kernel alone, so that other models find its object code in the cache."""
+        """It depends on the kernel alone, so that other models for a GPU find its code in the cache."""
         name = f"{stem}_{xxhash.xxh3_64_hexdigest(repr(key).encode())}"
         while name in self._names:
             name += "_"

@@ -7,7 +7,7 @@ from onnx_text import assert_matches_oracle, floats, ints, model
 
 from tensmith import ops
 from tensmith.graph import constant
-from tensmith.ops import Window
+from tensmith.ops import Resampling, Resized, Window
 
 
 def block(x):
@@ -126,3 +126,17 @@ def test_a_window_takes_over_padding_that_is_like_its_own(combine, padding, abso
         return [ops.pool(combine, y, Window.square(3, 2, 1)) if combine else conv(y, 3)]
 
     assert ("pad" not in simplified(padded, (1, 2, 5, 6))) == absorbed
+
+
+@pytest.mark.parametrize(("how", "size"), [("nearest", 8), ("nearest", 7), ("linear", 8), ("cubic", 9)])
+def test_channels_are_mixed_before_an_image_is_enlarged(how, size):
+    def enlarged(x):
+        return ops.resize(x, [Resized(axis, size) for axis in (2, 3)], Resampling(how))
+
+    def head(x):
+        return [conv(ops.concat([weight(1, 2, size, size), enlarged(x), enlarged(ops.relu(x))], 1), 3, 1)]
+
+    assert simplified(head, (1, 5, 4, 4)).count("conv") == 2
+    nodes = traced(head, x=(1, 5, 4, 4)).nodes
+    assert {node.output.shape for node in nodes if node.op.name == "conv"} == {(1, 3, 4, 4)}
+    assert simplified(lambda x: [conv(enlarged(x), 3)], (1, 5, 4, 4))[-2:] == ["conv", "add"]

@@ -8,6 +8,7 @@ from tensmith.passes import (
     borders,
     branches,
     constants,
+    enlarging,
     gathers,
     integers,
     joins,
@@ -21,7 +22,7 @@ from tensmith.passes import (
 )
 from tensmith.target import Target
 
-_MODULES = (algebra, branches, attention, views, gathers, reductions, borders, joins)
+_MODULES = (algebra, branches, enlarging, attention, views, gathers, reductions, borders, joins)
 _RULES = [rule for module in _MODULES for rule in module.RULES]
 _MOST_ROUNDS = 6
 

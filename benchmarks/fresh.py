@@ -17,7 +17,6 @@ from architectures import (
     timm_entry,
     transformer_entry,
     translation,
-    words,
 )
 from models import image
 from networks import cross_network
@@ -43,7 +42,7 @@ FRESH = dict(
         transformer_entry("data2vec-audio", partial(floats, 3, 16000), dynamo=True, conv_dim=(256,) * 7, **ENCODER),
         transformer_entry("m2m_100", partial(translation, 3, 57, 23), dynamo=True, **SEQ2SEQ),
         transformer_entry("roformer", partial(padded_words, 16, 45), axes=TEXT, embedding_size=384, **ENCODER),
-        transformer_entry("gptj", partial(words, 1, 151), kind="AutoModelForCausalLM", **_CAUSAL),
+        transformer_entry("gptj", partial(padded_words, 1, 151), kind="AutoModelForCausalLM", **_CAUSAL),
         entry("cross_network", cross_network, partial(floats, 16, 29), dynamo=True),
     ]
 )

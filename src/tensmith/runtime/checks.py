@@ -17,6 +17,7 @@ Out = Array | Sequence[Array | None] | Mapping[str, Array]
 
 # What Python's numbers may become, by NumPy's letter for their kind. Unlike arrays, they have no width of their own.
 _LITERALS = {"b": ("bool",), "i": ("int", "uint", "float"), "u": ("uint", "float"), "f": ("float",)}
+_NO_MEMORY = np.empty(0)
 
 
 def shape_text(shape: Sequence[int | str]) -> str:
@@ -149,16 +150,18 @@ def in_order(specs: Sequence[TensorSpec], out: Out) -> list[Array | None]:
 
 def check_apart(artifact: Artifact, feeds: Mapping[str, Any], destinations: Sequence[Array | None]) -> None:
     """No output may be written over an input, or over another output."""
-    specs, count = [*artifact.inputs], len(artifact.inputs)
-    arrays = [x if type(x := feeds[spec.name]) is np.ndarray else _as_array(spec, x) for spec in specs]
-    for spec, array in zip(artifact.outputs, destinations, strict=True):
-        if array is not None:
-            specs.append(spec)
-            arrays.append(array)
+    arrays, count = [], len(artifact.inputs)
+    for spec in artifact.inputs:
+        arrays.append(x if type(x := feeds[spec.name]) is np.ndarray else _as_array(spec, x))
+    for array in destinations:
+        arrays.append(_NO_MEMORY if array is None else array)
     for first, second in suspect_pairs(arrays):
         if second >= count and np.shares_memory(arrays[first], arrays[second]):
-            other = f"{'input' if first < count else 'out= for'} {specs[first].name!r}"
-            raise InputError(f"out= for {specs[second].name!r} shares memory with {other}: give it an array of its own")
+            specs, role = artifact.inputs + artifact.outputs, "input" if first < count else "out= for"
+            raise InputError(
+                f"out= for {specs[second].name!r} shares memory with {role} {specs[first].name!r}: "
+                "give it an array of its own"
+            )
 
 
 def check_destination_shape(spec: TensorSpec, array: Array, shape: Shape) -> None:

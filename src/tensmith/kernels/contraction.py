@@ -19,7 +19,7 @@ from tensmith.target import Dot, Target
 
 FLOAT_DOT = Dot(float32, float32, float32)
 _FMA_LATENCY = 4  # cycles, with two issued in each
-_L2_BYTES = 28  # that a core can stream in a cycle
+_L2_BYTES, _PAIRED_L2_BYTES = 28, 36  # that a core can stream in a cycle: most, and those with adders for pairs
 _TALLEST = 14  # more rows than this run out of registers for their addresses
 TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
 
@@ -140,10 +140,11 @@ def tile_shapes(target: Target, tallest: int = _TALLEST, paired: bool = False) -
 
 def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int], paired: bool = False) -> float:
     """For one step of the sum over all of `rows` by `vectors`, in tiles of `shape`."""
+    streamed = _PAIRED_L2_BYTES if paired else _L2_BYTES
 
     def tile(m: int, n: int) -> float:
         multiplying = max(m * n / 2, _FMA_LATENCY) * (2 / 3 if paired else 1)
-        bound = max(multiplying, (m + n) / 1.8, n * target.vector_bytes / _L2_BYTES)
+        bound = max(multiplying, (m + n) / 1.8, n * target.vector_bytes / streamed)
         return bound + 0.03 * (m + n) if n else 0
 
     tiles, (panels, last) = -(-rows // shape[0]), divmod(vectors, shape[1])

@@ -34,6 +34,7 @@ from tensmith.ops.windows import Conv, Window
 from tensmith.sym import Dim, Shape
 
 _TALLEST_SCATTERED = 8  # rows that each need a register for their address
+_FEW_PIXELS, _JOINED_PIXELS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
         if problem.output.rank > 3 and pixels <= task_pixels * target.cores:  # cut in whole lines, and no more often
             task_pixels += -task_pixels % (task_width or width)
+        if _joins_images(problem) and task_pixels >= pixels:
+            row = problem.inputs[0].dtype.size * depth * problem.op.groups * int(np.prod(window.strides))
+            task_pixels = max(task_pixels, min(_JOINED_PIXELS, target.l2 // 2 // row))
         unroll = depth if depth <= 4 else 2
         block = precision.depth_block(target, depth, window.taps, vectors * lanes)
         channels = split.columns if problem.op.groups == 1 else max(columns, 4 * lanes)
@@ -100,7 +104,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         best = partial(best_tile, problem.target, paired=cls.paired)
         cycles = partial(step_cycles, problem.target, paired=cls.paired)
         width = problem.output.shape[-1]
-        if not all(isinstance(size, int) and size for size in problem.output.shape[2:]):
+        if _joins_images(problem) or not all(isinstance(size, int) and size for size in problem.output.shape[2:]):
             return best(60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
         assert isinstance(width, int)
         if _is_pointwise(problem.op):
@@ -233,6 +237,12 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
 
         matrix = Tensor((window.taps, self.depth, self.columns), weights.dtype, element)
         return product.staged(matrix, columns, scratch, group)
+
+
+def _joins_images(problem: Problem[Conv]) -> bool:
+    """One small image does not repay reading the weights, so a task takes several if a run brings them."""
+    batch, _, *space = problem.output.shape
+    return not isinstance(batch, int) and sym.at_most(sym.product(space), _FEW_PIXELS)
 
 
 def _is_pointwise(op: Conv) -> bool:

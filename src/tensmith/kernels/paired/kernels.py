@@ -19,6 +19,7 @@ from tensmith.ops.products import Matmul
 from tensmith.ops.windows import Conv
 
 _SHORTEST, _LONGEST_BLOCK = 16, 512  # terms of the sum
+_FEWEST_ROWS = 12  # with fewer, either product only waits for its weights
 _SCALING_STEPS = 8  # after each block
 _VECTOR_CYCLES, _ROW_CYCLES = 6, 35  # to convert
 _PAYS_BELOW = 0.93
@@ -100,6 +101,8 @@ def _share(
     problem: Problem[Any], tile: tuple[int, int], rows: int, columns: int, depth: int, parts: int, reuse: float = 1
 ) -> float:
     """Of the plain product's cycles. Threads that share one of the `parts` of the rows each convert it."""
+    if rows < _FEWEST_ROWS:
+        return math.inf
     target, lanes = problem.target, problem.target.lanes(float32)
     vectors, steps = -(-columns // lanes), depth + _SCALING_STEPS * -(-depth // _LONGEST_BLOCK)
     converting = rows * -(-target.cores // parts) * (_VECTOR_CYCLES * depth / lanes + _ROW_CYCLES) / reuse

@@ -73,6 +73,13 @@ def test_functions_are_accurate_over_the_whole_range(target, lanes):
 
 
 @each_target
+def test_the_divisor_of_silu_is_accurate(target):
+    x, divisor = arguments(), {"divisor": lambda y: 1 + E.apply("exp2", y)}
+    result = elementwise(divisor, x, lanes=target.lanes(float32), target=target)["divisor"]
+    assert_within(3, result, 1 + np.exp2(x.astype(float)), "divisor")
+
+
+@each_target
 def test_pow_is_accurate_and_has_the_special_cases_of_c(target):
     rng = np.random.default_rng(1)
     bases = np.concatenate([np.exp(rng.uniform(-100, 88, 20_000)), 1 + rng.normal(0, 1e-3, 20_000)])

@@ -30,6 +30,8 @@ def expand(x: Apply, target: Target) -> Expr | None:
         return cast(E.apply(x.op, *(cast(arg, float32) for arg in x.args)), x.dtype)
     if x.op in E.ROUNDING and not target.has_rounding:
         return _round(x.op, x.args[0])
+    if x.op == "add" and source == float32 and (sum_ := maths.one_plus_exp2(x, target)) is not None:
+        return sum_
     if x.op in E.FUNCTIONS and x.op != "sqrt" and source == float32:
         return maths.expand(x.op, x.args, target)
     if x.op in doubles.FUNCTIONS and (target.gpu or (target.has_fma and x.op in doubles.SHORT)):  # else the C library

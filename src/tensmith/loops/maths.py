@@ -20,6 +20,8 @@ _EXP = (1.0, 0.9999997, 0.49999148, 0.1666765, 0.04189815, 0.008289475)
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366258, 0.0013870646)
 # 2**f, for f from 0 to 1
 _POWER_OF_TWO = (1.0, 0.6931513, 0.24016444, 0.05579993, 0.009017006, 0.0018671417)
+# and for |f| <= 1/64
+_SMALL_POWER_OF_TWO = (1.0, 0.6931573, 0.2402265)
 # (log1p(f) - f) / f**2, for 1 + f from sqrt(1/2) to sqrt(2)
 _LOG = (-0.4999999, 0.33333948, -0.25001782, 0.19962151, -0.16570109, 0.14916925, -0.1430936, 0.087394305)
 # erf(x) / x as a ratio in x**2, up to where erf rounds to 1
@@ -47,7 +49,7 @@ _LN2_HIGH = math.floor(_LN2 * 2**15) / 2**15
 _INVERSE_PI = "517cc1b 727220a 94fe13a be8fa9a 6ee06db 14acc9e 21c820f"
 _PIECES_OF_INVERSE_PI = [int(bits, 16) / 2 ** (28 * k) for k, bits in enumerate(_INVERSE_PI.split(), 1)]
 _EXP_OVERFLOWS = 89.0
-_ROUND_DOWN = 9  # and raise no flag
+_ROUND_DOWN, _TO_NEAREST_32ND = 9, 5 << 4 | 8  # and raise no flag
 
 
 def expand(name: str, args: Sequence[Expr], target: Target) -> Expr:
@@ -99,6 +101,21 @@ def _exp2(x: Expr, target: Target) -> Expr:
     shifted = x + (_SHIFTER + 2 * _BIAS)
     r = x - (shifted - (_SHIFTER + 2 * _BIAS))
     return _scaled(polynomial(r, [c * _LN2**k for k, c in enumerate(_EXP)]), bitcast(shifted, int32))
+
+
+def one_plus_exp2(x: E.Apply, target: Target) -> Expr | None:
+    """If the addition `x` is SiLU's 1 + 2**y, and the target can look up 32 numbers: that, by a shorter series."""
+    one, power = x.args
+    matches = E.numbers(one) == (1,) and isinstance(power, E.Apply) and power.op == "exp2"
+    if not (matches and target.scale and target.fraction and target.permute and x.lanes == target.lanes(float32)):
+        return None
+    (y,), steps = E.operands(power), 2 * x.lanes
+    low, high = (E.const(tuple(2 ** (k / steps) for k in range(n, n + x.lanes)), float32) for n in (0, x.lanes))
+    shifted = y + _SHIFTER / steps
+    entry = E.intrinsic(target.permute, int32, x.lanes, *(bitcast(each, int32) for each in (low, shifted, high)))
+    rest = _on_every_lane(target.fraction, y, E.const(_TO_NEAREST_32ND, int32))
+    scaled = _on_every_lane(target.scale, bitcast(entry, float32), shifted - _SHIFTER / steps)
+    return fma(scaled, polynomial(rest, _SMALL_POWER_OF_TWO), 1.0)
 
 
 def _on_every_lane(intrinsic: str, a: Expr, b: Expr) -> Expr:

@@ -24,6 +24,7 @@ from tensmith.sym import Dim, Symbol
 
 _TURNED_RUN = 512  # elements that a task stores side by side, when it transposes
 _AHEAD = 3  # squares
+_LONG = 1 << 16  # an open size of which a waveform's strided convolutions still leave something
 _MANY_VECTORS = 32  # of results: enough for several tasks, even at four vectors each
 
 
@@ -250,10 +251,11 @@ def _spacing(offset: Dim, axis: Symbol) -> float:
     if axis not in sym.free(offset):
         return math.inf
 
+    def typical(symbol: Symbol) -> int:
+        return 0 if symbol.source is not None else _LONG if symbol.last == sym.LARGEST else min(symbol.interval[1], 64)
+
     def at(step: int) -> int:
-        return int(
-            sym.evaluate(offset, lambda s: step if s is axis else min(s.interval[1], 64) if s.source is None else 0)
-        )
+        return int(sym.evaluate(offset, lambda symbol: step if symbol is axis else typical(symbol)))
 
     return abs(at(1) - at(0)) or math.inf
 

@@ -10,8 +10,16 @@ from tensmith.sym.algebra import Atom, Call, Dim, Sym, Symbol, free, maximum, mi
 
 Calls = Mapping[str, Callable[[Any, Any], Any]]
 _SYMBOLIC: Calls = {"//": operator.floordiv, "min": minimum, "max": maximum}
-_NUMPY: Calls = {"//": lambda a, d: a // np.maximum(d, 1), "min": np.minimum, "max": np.maximum}
 _MOST_CASES = 1 << 16
+
+
+def _of_numbers(plain: Callable[[int, int], int], arrays: np.ufunc) -> Callable[[Any, Any], Any]:
+    """Python's integers stay what they are, since NumPy's would overflow in a product of loose bounds."""
+    return lambda a, b: plain(a, b) if isinstance(a, int) and isinstance(b, int) else arrays(a, b)
+
+
+_least, _greatest = _of_numbers(min, np.minimum), _of_numbers(max, np.maximum)
+_NUMPY: Calls = {"//": lambda a, d: a // _greatest(d, 1), "min": _least, "max": _greatest}
 
 
 def evaluate(x: Dim, value_of: Callable[[Symbol], Any], calls: Calls = _NUMPY) -> Any:

@@ -20,8 +20,8 @@ from tensmith.ops.windows import Conv
 
 _SHORTEST, _LONGEST_BLOCK = 16, 512  # terms of the sum
 _FEWEST_ROWS = 12  # with fewer, either product only waits for its weights
-_SCALING_STEPS = 8  # after each block
-_VECTOR_CYCLES, _ROW_CYCLES = 6, 35  # to convert
+_SCALING_STEPS = 5  # after each block
+_VECTOR_CYCLES, _ROW_CYCLES = 6, 32  # to convert
 _PAYS_BELOW = 0.93
 
 

@@ -19,7 +19,7 @@ def _followed(case, make):
     """Now and then the result is stored for another kernel as well as for the caller, or only for that kernel."""
     y = make()
     if case.chance(0.2):  # a stored residual, whose memory the result may take over
-        y = both(ops.add, np.add, y, make())
+        y = both(ops.sub, np.subtract, y, make())  # a sum of two convolutions would become one
     y = case.epilogue(y)
     if case.chance(0.7):
         return [y]

@@ -105,7 +105,8 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         cycles = partial(step_cycles, problem.target, paired=cls.paired)
         width = problem.output.shape[-1]
         if _joins_images(problem) or not all(isinstance(size, int) and size for size in problem.output.shape[2:]):
-            return best(60 * TALLEST_OPEN, vectors, TALLEST_OPEN), True
+            tallest = TALLEST_OPEN if vectors > 2 else _TALLEST_SCATTERED  # too few sums would wait on each other
+            return best(60 * tallest, vectors, tallest), True
         assert isinstance(width, int)
         if _is_pointwise(problem.op):
             straight = wrapped = best(pixels, vectors)

@@ -1,8 +1,6 @@
-"""Simplifies gathers whose indices are constants, as those of `unfold`, `as_strided` and relative positions are."""
+"""Simplifies gathers whose indices no input decides, as those of `unfold`, `as_strided` and relative positions are."""
 
 from dataclasses import dataclass
-
-import numpy as np
 
 from tensmith import ops, sym
 from tensmith.compute.tensor import Tensor
@@ -11,9 +9,8 @@ from tensmith.graph.rewrite import Site
 from tensmith.loops.expr import Expr
 from tensmith.ops.indexing import Gather, GatherElements
 from tensmith.ops.products import Matmul
-from tensmith.ops.views import Expand
-from tensmith.passes.match import is_call
-from tensmith.sym import Shape
+from tensmith.ops.progressions import progression
+from tensmith.sym import Dim, Shape
 
 _WORTH_BELOW = 0.85  # of a product's columns
 
@@ -25,7 +22,7 @@ class Strided(Op):
     kind = Kind.VIEW
     axis: int
     shape: Shape
-    start: int
+    start: Dim
     steps: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
@@ -36,38 +33,20 @@ class Strided(Op):
         return x[(*index[: self.axis], position, *index[self.axis + 1 + len(index) - len(x.shape) :])]
 
 
-def _progression(indices: Value, rank: int) -> list[int] | None:
-    """The first index, and the step along each of `rank` axes, if that is all there is to them."""
-    if isinstance(indices.op, Expand):
-        return _progression(indices.inputs[0], rank)
-    if is_call(indices.op, ops.add) and indices.dtype.size == 8:
-        first, second = (_progression(x, rank) for x in indices.inputs)
-        return [a + b for a, b in zip(first, second, strict=True)] if first and second else None
-    if indices.data is None or indices.data.size == 0:
-        return None
-    data = indices.data.astype(np.int64)[(None,) * (rank - indices.rank)]
-    gaps = [np.diff(data, axis=axis) for axis in range(rank)]
-    steps = [int(gap.flat[0]) if gap.size else 0 for gap in gaps]
-    return [int(data.flat[0]), *steps] if all((gap == n).all() for gap, n in zip(gaps, steps, strict=True)) else None
-
-
 def name_strided(site: Site) -> Value | None:
     """gather(x, evenly spaced indices) -> a view of x, which needs no table and no checks"""
     if not isinstance(op := site.op, Gather | GatherElements) or not site.inputs[0].dtype.is_float:
         return None
     x, indices = site.inputs
-    if x.data is not None or (progression := _progression(indices, indices.rank)) is None:
+    found = progression(indices) if x.data is None else None
+    if not found or not found.is_within(indices.shape, x.shape[op.axis]):
         return None
-    (start, *steps), shape = progression, op.infer(x.type, indices.type).shape
-    spans = [step * (n - 1) for step, n in zip(steps, indices.shape, strict=True)]
-    low, high = (start + sum(bound(span, 0) for span in spans) for bound in (sym.minimum, sym.maximum))
-    if not sym.nonnegative(low) or not sym.at_most(high, x.shape[op.axis] - 1):
-        return None
+    steps, shape = found.steps, op.infer(x.type, indices.type).shape
     if isinstance(op, Gather):
-        steps = [*[0] * op.axis, *steps, *[0] * (x.rank - op.axis - 1)]
+        steps = (0,) * op.axis + steps + (0,) * (x.rank - op.axis - 1)
     elif not all(sym.at_most(n, x.shape[axis]) for axis, n in enumerate(shape) if axis != op.axis):
         return None
-    return apply(Strided(op.axis, shape, start, tuple(steps)), x)
+    return apply(Strided(op.axis, shape, found.start, steps), x)
 
 
 def drop_unread_columns(site: Site) -> Value | None:

@@ -5,6 +5,7 @@ from tensmith.dtypes import float32, int64
 from tensmith.errors import ModelError
 from tensmith.frontends.onnx.registry import Node, converter, fixed_size
 from tensmith.graph import Value, constant
+from tensmith.ops.progressions import assign_box
 from tensmith.ops.scattering import Reduction
 from tensmith.sym import LARGEST
 
@@ -26,9 +27,11 @@ def _scatter_elements(node: Node) -> Value:
 
 @converter("ScatterND")
 def _scatter_nd(node: Node) -> Value:
-    for depth in node[1].shape[-1:]:
-        fixed_size(depth, "the length of an index")
-    return ops.scatter_nd(node[0], node[1], node[2], node.choice("reduction", _REDUCTIONS, "none"))
+    (x, tuples, updates), reduction = node.rest(), node.choice("reduction", _REDUCTIONS, "none")
+    depth = fixed_size(tuples.shape[-1], "the length of an index") if tuples.rank else 0
+    plain = reduction is None and 0 < depth <= x.rank and updates.shape == tuples.shape[:-1] + x.shape[depth:]
+    assigned = assign_box(x, tuples, updates, depth) if plain else None
+    return assigned or ops.scatter_nd(x, tuples, updates, reduction)
 
 
 @converter("TensorScatter")

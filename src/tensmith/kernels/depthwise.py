@@ -18,7 +18,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask, vector_steps
-from tensmith.ops.windows import Conv, Pool, Window
+from tensmith.ops.windows import Conv, Pool
 from tensmith.sym import Dim, Shape
 
 Accumulator = Callable[[Dim, Run], None]  # fills a run's totals, for one image
@@ -56,7 +56,7 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
         target, window = problem.target, problem.op.window
         batch, channels, *space = map(problem.likely, problem.output.shape)
         lanes, pixels = target.lanes(problem.output.dtype), batch * int(np.prod(space))
-        columns = max(4, min(14, target.registers - cls._held_weights(window) - 6))
+        columns = max(4, min(14, target.registers * 5 // 8, target.registers - cls._held_weights(problem) - 1))
         task_channels = min(-(-channels // lanes), 4) * lanes
         # The staged input should stay in L1, but a halo that is large beside the tile costs more than L2 does.
         in_l1 = target.l1 // (4 * task_channels * int(np.prod(window.strides)))
@@ -67,8 +67,10 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
         )
 
     @staticmethod
-    def _held_weights(window: Window) -> int:
-        return window.taps if window.taps <= UNROLLED_TAPS else window.size[-1]
+    def _held_weights(problem: Problem[Conv | Pool]) -> int:
+        """All of them, if that leaves registers for enough sums that none waits on itself. Else those of one line."""
+        window = problem.op.window
+        return window.taps if window.taps <= min(UNROLLED_TAPS, problem.target.registers // 3) else window.size[-1]
 
     @classmethod
     def space(cls, problem: Problem[Conv | Pool]) -> Space:
@@ -120,5 +122,7 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
 
         if isinstance(op, Pool):
             return lambda image, run: run.pool(partial(load, image), op.combine)
-        held: dict[Dim, Expr] = {tap: weight(tap) for tap in range(taps if taps <= UNROLLED_TAPS else 0)}
-        return lambda image, run: run.convolve(partial(load, image), held.__getitem__ if held else weight)
+        if self._held_weights(self.problem) < taps:
+            return lambda image, run: run.convolve(partial(load, image), weight, unroll=False)
+        held: dict[Dim, Expr] = {tap: weight(tap) for tap in range(taps)}
+        return lambda image, run: run.convolve(partial(load, image), held.__getitem__)

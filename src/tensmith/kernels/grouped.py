@@ -18,7 +18,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask
-from tensmith.ops.windows import Conv, Pool, Window
+from tensmith.ops.windows import Conv, Pool
 from tensmith.sym import Dim, Shape
 
 
@@ -43,8 +43,8 @@ class GroupedKernel(DepthwiseKernel):
         return 3
 
     @staticmethod
-    def _held_weights(window: Window) -> int:
-        return window.size[-1]
+    def _held_weights(problem: Problem[Conv | Pool]) -> int:
+        return problem.op.window.size[-1]
 
     def packing(self) -> Mapping[int, Callable[[Array], Array]]:
         def pack(weights: Array) -> Array:

@@ -45,6 +45,7 @@ _BIAS, _FRACTION_BITS = 127, 23
 # A high part has so few bits that its product with a whole number is exact.
 _LN2 = math.log(2)
 _LN2_HIGH = math.floor(_LN2 * 2**15) / 2**15
+_ROUNDED_POWER_OF_TWO = [c * _LN2**k for k, c in enumerate(_EXP)]  # 2**f, for |f| <= 1/2
 # 196 bits, which reach past the largest float32, 28 at a time
 _INVERSE_PI = "517cc1b 727220a 94fe13a be8fa9a 6ee06db 14acc9e 21c820f"
 _PIECES_OF_INVERSE_PI = [int(bits, 16) / 2 ** (28 * k) for k, bits in enumerate(_INVERSE_PI.split(), 1)]
@@ -97,24 +98,36 @@ def _exp2(x: Expr, target: Target) -> Expr:
     if target.scale and target.fraction and x.lanes == target.lanes(float32):
         f = _on_every_lane(target.fraction, x, E.const(_ROUND_DOWN, int32))
         return _on_every_lane(target.scale, polynomial(f, _POWER_OF_TWO), x)
-    x = clip(x, -160.0, 129.0)
-    shifted = x + (_SHIFTER + 2 * _BIAS)
-    r = x - (shifted - (_SHIFTER + 2 * _BIAS))
-    return _scaled(polynomial(r, [c * _LN2**k for k, c in enumerate(_EXP)]), bitcast(shifted, int32))
+    r, bits = _split_exponent(clip(x, -160.0, 129.0), 2 * _BIAS)
+    return _scaled(polynomial(r, _ROUNDED_POWER_OF_TWO), bits)
+
+
+def _split_exponent(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """x less the nearest whole number n, and an integer whose low bits hold n + bias."""
+    shifted = x + (_SHIFTER + bias)
+    return x - (shifted - (_SHIFTER + bias)), bitcast(shifted, int32)
 
 
 def one_plus_exp2(x: E.Apply, target: Target) -> Expr | None:
-    """If the addition `x` is SiLU's 1 + 2**y, and the target can look up 32 numbers: that, by a shorter series."""
+    """If the addition `x` is SiLU's 1 + 2**y: that, in fewer steps. Powers that vanish beside 1 need no care."""
     one, power = x.args
-    matches = E.numbers(one) == (1,) and isinstance(power, E.Apply) and power.op == "exp2"
-    if not (matches and target.scale and target.fraction and target.permute and x.lanes == target.lanes(float32)):
+    if target.gpu or E.numbers(one) != (1,) or not isinstance(power, E.Apply) or power.op != "exp2":
         return None
-    (y,), steps = E.operands(power), 2 * x.lanes
-    low, high = (E.const(tuple(2 ** (k / steps) for k in range(n, n + x.lanes)), float32) for n in (0, x.lanes))
+    if target.scale and target.fraction and target.permute and x.lanes == target.lanes(float32):
+        return _one_plus_looked_up(power.args[0], target.scale, target.fraction, target.permute)
+    r, bits = _split_exponent(clip(power.args[0], -30.0, 129.0), _BIAS - 1)
+    half = bitcast(bits << _FRACTION_BITS, float32)  # of 2**n, which can itself overflow
+    return fma(polynomial(r, [2 * c for c in _ROUNDED_POWER_OF_TWO]), half, 1.0)
+
+
+def _one_plus_looked_up(y: Expr, scale: str, fraction: str, permute: str) -> Expr:
+    """With a table of the powers at 32 steps, a short series does the rest."""
+    steps = 2 * y.lanes
+    low, high = (E.const(tuple(2 ** (k / steps) for k in range(n, n + y.lanes)), float32) for n in (0, y.lanes))
     shifted = y + _SHIFTER / steps
-    entry = E.intrinsic(target.permute, int32, x.lanes, *(bitcast(each, int32) for each in (low, shifted, high)))
-    rest = _on_every_lane(target.fraction, y, E.const(_TO_NEAREST_32ND, int32))
-    scaled = _on_every_lane(target.scale, bitcast(entry, float32), shifted - _SHIFTER / steps)
+    entry = E.intrinsic(permute, int32, y.lanes, *(bitcast(each, int32) for each in (low, shifted, high)))
+    rest = _on_every_lane(fraction, y, E.const(_TO_NEAREST_32ND, int32))
+    scaled = _on_every_lane(scale, bitcast(entry, float32), shifted - _SHIFTER / steps)
     return fma(scaled, polynomial(rest, _SMALL_POWER_OF_TWO), 1.0)
 
 

@@ -50,8 +50,8 @@ def gelu(x: Expr) -> Expr:
 @elementwise
 def gelu_tanh(x: Expr) -> Expr:
     """The approximation x (1 + tanh u) / 2, written as x sigmoid(2u), which does not cancel."""
-    scale = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + e.apply("exp", x * e.fma(x * x, 0.044715 * scale, scale)))
+    scale = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+    return x / (1 + e.apply("exp2", x * e.fma(x * x, 0.044715 * scale, scale)))
 
 
 @elementwise

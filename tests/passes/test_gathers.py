@@ -40,6 +40,13 @@ def test_a_product_keeps_only_the_columns_that_are_gathered():
     assert traced(relative, x=(5, 3)).nodes[0].output.shape == (5, 8)
 
 
+def test_a_transposed_gather_takes_a_transposed_table():
+    def turned(x):
+        return [ops.transpose(ops.gather_elements(x, constant((ROWS * COLUMNS % 9)[None]), 2), (2, 0, 1))]
+
+    assert simplified(turned, (2, 6, 9)) == ["transpose", "gather_elements"]
+
+
 def test_a_large_position_bias_is_computed_while_compiling_but_a_mask_is_not():
     def distances():
         return ops.sub(ops.iota_along((600, 600), 0), ops.iota_along((600, 600), 1))

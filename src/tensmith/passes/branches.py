@@ -45,7 +45,7 @@ def _as_weights(branch: _Branch, conv: Conv, shape: tuple[int, ...]) -> Array | 
     """The weights that make `conv` do what the branch does, if its window has all the taps for that."""
     window, weights = conv.window, np.zeros(shape, np.float32)
     own = branch.conv.window if branch.conv else Window.square(1, rank=len(window.size))
-    taps = []
+    taps = [slice(None)] * 2
     for axis, dilation in enumerate(window.dilations):
         gap, size = window.before[axis] - own.before[axis], own.size[axis]
         if not isinstance(gap, int) or gap % dilation or not 0 <= gap // dilation <= window.size[axis] - size:
@@ -53,11 +53,12 @@ def _as_weights(branch: _Branch, conv: Conv, shape: tuple[int, ...]) -> Array | 
         if own.strides[axis] != window.strides[axis] or (size > 1 and own.dilations[axis] != dilation):
             return None
         taps.append(slice(gap // dilation, gap // dilation + size))
+    part = weights[tuple(taps)]
     if branch.conv is None:
         channels = np.arange(shape[0])
-        weights[(channels, channels % shape[1], *(tap.start for tap in taps))] = branch.weights
+        part[channels, channels % shape[1]] = branch.weights.reshape(-1, *part.shape[2:])
     elif branch.conv.groups == conv.groups:
-        weights[(..., *taps)] = branch.weights
+        part[...] = branch.weights
     else:
         return None
     return weights

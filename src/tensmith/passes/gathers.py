@@ -10,6 +10,7 @@ from tensmith.loops.expr import Expr
 from tensmith.ops.indexing import Gather, GatherElements
 from tensmith.ops.products import Matmul
 from tensmith.ops.progressions import progression
+from tensmith.ops.views import Transpose
 from tensmith.sym import Dim, Shape
 
 _WORTH_BELOW = 0.85  # of a product's columns
@@ -62,4 +63,13 @@ def drop_unread_columns(site: Site) -> Value | None:
     return apply(site.op, apply(product.op, x, ops.narrow(w, -1, low, high - low + 1)), constant(indices - low))
 
 
-RULES = (drop_unread_columns, name_strided)
+def transpose_indices(site: Site) -> Value | None:
+    """transpose(gather(x, indices)) -> gather(transpose(x), transpose(indices)), which reads the table in its order"""
+    if not isinstance(site.op, Transpose) or not isinstance((y := site.inputs[0]).op, GatherElements):
+        return None
+    if y.inputs[1].data is None or not site.sole_user_of(y):
+        return None
+    return apply(GatherElements(site.op.order.index(y.op.axis)), *(apply(site.op, x) for x in y.inputs))
+
+
+RULES = (drop_unread_columns, name_strided, transpose_indices)

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
-from graphs import conv, simplified, traced, weight
+from graphs import conv, names, simplified, traced, weight
+from onnx import numpy_helper
 from onnx_text import assert_matches_oracle, floats, ints, model
 
 from tensmith import ops
+from tensmith.frontends.onnx import import_onnx
 from tensmith.graph import constant
 from tensmith.ops import Resampling, Resized, Window
+from tensmith.passes import simplify
 
 
 def block(x):
@@ -140,3 +143,11 @@ def test_channels_are_mixed_before_an_image_is_enlarged(how, size):
     nodes = traced(head, x=(1, 5, 4, 4)).nodes
     assert {node.output.shape for node in nodes if node.op.name == "conv"} == {(1, 3, 4, 4)}
     assert simplified(lambda x: [conv(enlarged(x), 3)], (1, 5, 4, 4))[-2:] == ["conv", "add"]
+
+
+@pytest.mark.parametrize("attributes", ["pads=[37,37]", "pads=[0,5], strides=[3]", "pads=[148,0], dilations=[2]"])
+def test_a_long_depthwise_window_is_cut_into_pieces(attributes):
+    proto = model(f"(float[2,20,n] x) => (float[2,20,?] y) {{ y = Conv<group=20, {attributes}>(x, w) }}")
+    proto.graph.initializer.append(numpy_helper.from_array(floats(20, 1, 75) / np.float32(9), "w"))
+    assert names(simplify(import_onnx(proto))).count("conv") == 3
+    assert_matches_oracle(proto, [floats(2, 20, 70)], [floats(2, 20, 203)])

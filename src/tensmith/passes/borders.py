@@ -1,14 +1,16 @@
-"""Makes padding part of a window, and skips the taps of a convolution that fall on it, where most of them do."""
+"""Makes padding part of a window, cuts up a long window, and skips taps where most of them fall on padding."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import reduce
+from itertools import groupby, pairwise
 
 from tensmith import ops, sym
 from tensmith.compute.tensor import identity
 from tensmith.graph import Value, apply
 from tensmith.graph.rewrite import Site
+from tensmith.kernels.sliding import WIDEST
 from tensmith.ops.elementwise import scalar_of
 from tensmith.ops.padding import Pad
 from tensmith.ops.windows import Conv, Pool, Window
@@ -32,6 +34,26 @@ def absorb_padding(site: Site) -> Value | None:
     before = tuple(a + b for a, b in zip(op.window.before, pad.before[2:], strict=True))
     after = tuple(a + b for a, b in zip(op.window.after, pad.after[2:], strict=True))
     return apply(replace(op, window=replace(op.window, before=before, after=after)), x, *site.inputs[1:])
+
+
+def cut_long_window(site: Site) -> Value | None:
+    """A depthwise convolution with more taps in a row than its kernel takes -> a sum of shorter ones."""
+    if not isinstance(op := site.op, Conv) or site.inputs[1].data is None:
+        return None
+    (x, w), window = site.inputs, op.window
+    taps, dilation = window.size[-1], window.dilations[-1]
+    pieces, terms = -(-taps // WIDEST), []
+    if op.groups == 1 or w.shape[:2] != (op.groups, 1) or not 1 < pieces <= _MOST_PARTS:
+        return None
+    for start, stop in pairwise(taps * piece // pieces for piece in range(pieces + 1)):
+        shorter = replace(
+            window,
+            size=(*window.size[:-1], stop - start),
+            before=(*window.before[:-1], window.before[-1] - start * dilation),
+            after=(*window.after[:-1], window.after[-1] - (taps - stop) * dilation),
+        )
+        terms.append(apply(replace(op, window=shorter), x, ops.narrow(w, -1, start, stop - start)))
+    return reduce(ops.add, terms)
 
 
 @dataclass(frozen=True)
@@ -83,4 +105,4 @@ def _joined(op: Conv, x: Value, w: Value, axes: Sequence[Sequence[_Part]]) -> Va
     return ops.concat(results, 2 + axis)
 
 
-RULES = (absorb_padding, split_by_taps)
+RULES = (absorb_padding, split_by_taps, cut_long_window)

@@ -10,10 +10,6 @@ from onnx_text import runtime_session
 import tensmith
 
 
-def normal(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
-
-
 @dataclass
 class Fixed:
     """An input that is stored in the model."""

@@ -45,8 +45,8 @@ def assert_matches_oracle(proto, *cases):
     return compiled
 
 
-def floats(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+def floats(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
 def ints(*values):

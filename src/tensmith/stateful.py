@@ -40,7 +40,7 @@ class StatefulModel:
         **options: Any,
     ) -> None:  # fmt: skip
         api.check_options(options, "StatefulModel")
-        graph = sources.load_graph(*sources.with_shapes(sources.opened(model), shapes, example_inputs))
+        graph = sources.graph_of(sources.opened(model), shapes, example_inputs)
         self.ties = _spelled_out(ties, graph)
         tied = set(self.ties.values())
         self.inputs = tuple(spec for spec in graph.input_specs if spec.name not in tied)

@@ -1,20 +1,21 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.frontends.onnx import import_onnx
 
 
 @pytest.mark.parametrize(("axis", "exclusive", "reverse"), [(0, 0, 0), (1, 1, 1), (-1, 0, 1)])
 def test_sums_at_any_size(axis, exclusive, reverse):
-    node = OneNode("CumSum", Open(normal(3, 5, 37), "abc"), fixed(axis), exclusive=exclusive, reverse=reverse)
+    node = OneNode("CumSum", Open(floats(3, 5, 37), "abc"), fixed(axis), exclusive=exclusive, reverse=reverse)
     for shape in [(3, 5, 37), (40, 9, 300), (2, 0, 1)]:
-        node.matches_runtime(x0=normal(*shape))
+        node.matches_runtime(x0=floats(*shape))
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 2100), (1, 9, 777), (3, 4, 17)])
 def test_sums_down_wide_rows(shape):
-    OneNode("CumSum", normal(*shape), fixed(1), reverse=1).matches_runtime()
+    OneNode("CumSum", floats(*shape), fixed(1), reverse=1).matches_runtime()
 
 
 def test_an_axis_given_at_run_time():

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.errors import RunError
 
-IMAGES = Open(normal(2, 19, 9, 12), "n.hw")
+IMAGES = Open(floats(2, 19, 9, 12), "n.hw")
 REGIONS = np.array([[0, 0, 23, 17], [3.3, 2.1, 9.7, 14.2], [-6, -5, 30, 8], [5, 5, 5.4, 5.2]], np.float32)
 
 

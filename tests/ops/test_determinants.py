@@ -1,11 +1,12 @@
 import numpy as np
-from one_node import OneNode, Open, assert_close, normal
+from one_node import OneNode, Open, assert_close
+from onnx_text import floats
 
 
 def test_matches_numpy_at_any_size():
-    node = OneNode("Det", Open(normal(1, 1, 1, dtype=np.float64), "bnn"))
+    node = OneNode("Det", Open(floats(1, 1, 1, dtype=np.float64), "bnn"))
     for shape in [(300, 3, 3), (2, 21, 21), (1, 1, 1), (2, 0, 0)]:
-        x = normal(*shape, dtype=np.float64)
+        x = floats(*shape, dtype=np.float64)
         assert_close(node.run(x0=x), [np.linalg.det(x)], 1e-11)
 
 

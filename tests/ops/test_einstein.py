@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, assert_close, normal
+from one_node import OneNode, Open, assert_close
+from onnx_text import floats
 
 from tensmith.errors import ModelError
 from tensmith.frontends.onnx import import_onnx
@@ -21,7 +22,7 @@ from tensmith.ops.products import Matmul
     ],
 )
 def test_matches_numpy(equation, shapes):
-    operands = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    operands = [floats(*shape, seed=i) for i, shape in enumerate(shapes)]
     expected = np.asarray(np.einsum(equation, *operands))
     assert_close(OneNode("Einsum", *operands, equation=equation).run(), [expected])
 
@@ -33,11 +34,11 @@ def test_open_sizes_and_integers():
 
 
 def test_a_chain_starts_where_it_shrinks_most():
-    graph = import_onnx(OneNode("Einsum", normal(50, 40), normal(40, 30), normal(30), equation="ij,jk,k").model)
+    graph = import_onnx(OneNode("Einsum", floats(50, 40), floats(40, 30), floats(30), equation="ij,jk,k").model)
     assert [node.output.type.size for node in graph.nodes if isinstance(node.op, Matmul)] == [40, 50]
 
 
 @pytest.mark.parametrize("equation", ["ij,jk,kl", "ijk,kl", "ij,jk->ii", "ij,jk->z", "i1,jk", "ij,ik"])
 def test_bad_equations_are_refused(equation):
     with pytest.raises(ModelError):
-        OneNode("Einsum", normal(2, 3), normal(3, 4), equation=equation).run()
+        OneNode("Einsum", floats(2, 3), floats(3, 4), equation=equation).run()

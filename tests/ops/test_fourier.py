@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 
 @pytest.mark.parametrize(
@@ -14,19 +15,19 @@ from one_node import OneNode, Open, fixed, normal
     ],
 )
 def test_fixed_lengths(shape, length, attributes):
-    OneNode("DFT", normal(*shape), length and fixed(length), fixed(1), **attributes).matches_reference()
+    OneNode("DFT", floats(*shape), length and fixed(length), fixed(1), **attributes).matches_reference()
 
 
 def test_a_length_known_only_at_run_time():
-    node = OneNode("DFT", Open(normal(2, 5, 2), "bn."))
+    node = OneNode("DFT", Open(floats(2, 5, 2), "bn."))
     for length in (1, 2, 64, 3001):
-        node.matches_reference(x0=normal(2, length, 2))
+        node.matches_reference(x0=floats(2, length, 2))
 
 
 def test_short_time_transform():
-    node = OneNode("STFT", Open(normal(2, 100, 1), "bn."), fixed(7), fixed(normal(24)))
+    node = OneNode("STFT", Open(floats(2, 100, 1), "bn."), fixed(7), fixed(floats(24)))
     node.matches_reference()
-    node.matches_reference(x0=normal(1, 24, 1))
+    node.matches_reference(x0=floats(1, 24, 1))
 
 
 def test_mel_weights():

@@ -4,24 +4,25 @@ from functools import partial
 
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.errors import UnsupportedError
 
 microsoft = partial(OneNode, domain="com.microsoft")
-X, OTHER, THIRD = (Open(normal(2, 5, 32, seed=seed), "bs.") for seed in range(3))
-SCALE, SHIFT, BIAS = (fixed(normal(32, seed=seed)) for seed in range(3))
-ANGLES = normal(20, 8)
+X, OTHER, THIRD = (Open(floats(2, 5, 32, seed=seed), "bs.") for seed in range(3))
+SCALE, SHIFT, BIAS = (fixed(floats(32, seed=seed)) for seed in range(3))
+ANGLES = floats(20, 8)
 COS, SIN = fixed(np.cos(ANGLES)), fixed(np.sin(ANGLES))
 PADDING = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
-PAST = normal(2, 2, 2, 3, 16)
+PAST = floats(2, 2, 2, 3, 16)
 WITH_SUM = ["y", "", "", "sum"]
 
 NODES = {
-    "matmul": microsoft("FusedMatMul", normal(4, 2, 3), normal(2, 5, 4), transA=1, transB=1, transBatchA=1, alpha=0.5),
-    "gemm": microsoft("FusedGemm", normal(3, 8), fixed(normal(8, 32)), BIAS, activation="Elu", activation_alpha=0.2),
+    "matmul": microsoft("FusedMatMul", floats(4, 2, 3), floats(2, 5, 4), transA=1, transB=1, transBatchA=1, alpha=0.5),
+    "gemm": microsoft("FusedGemm", floats(3, 8), fixed(floats(8, 32)), BIAS, activation="Elu", activation_alpha=0.2),
     "conv": microsoft(
-        "FusedConv", normal(1, 3, 6, 6), fixed(normal(32, 3, 3, 3)), BIAS, normal(1, 32, 4, 4), activation="Clip",
+        "FusedConv", floats(1, 3, 6, 6), fixed(floats(32, 3, 3, 3)), BIAS, floats(1, 32, 4, 4), activation="Clip",
         activation_params=[0.0, 6.0],
     ),
     "bias gelu": microsoft("BiasGelu", X, BIAS),
@@ -32,19 +33,19 @@ NODES = {
     "skip rms norm": microsoft("SkipSimplifiedLayerNormalization", X, OTHER, SCALE, BIAS, outputs=WITH_SUM),
     "embedding": microsoft(
         "EmbedLayerNormalization", Open(7 * PADDING, "bs"), Open(1 - PADDING, "bs"),
-        *(fixed(normal(rows, 32)) for rows in (8, 9, 2)), SCALE, SHIFT, Open(PADDING, "bs"), outputs=3,
+        *(fixed(floats(rows, 32)) for rows in (8, 9, 2)), SCALE, SHIFT, Open(PADDING, "bs"), outputs=3,
     ),
     "rotary from an offset": microsoft("RotaryEmbedding", X, np.array([3]), COS, SIN),
     "rotary in part": microsoft(
-        "RotaryEmbedding", normal(2, 3, 5, 32), 4 * PADDING.astype(np.int64), COS, SIN, rotary_embedding_dim=16,
+        "RotaryEmbedding", floats(2, 3, 5, 32), 4 * PADDING.astype(np.int64), COS, SIN, rotary_embedding_dim=16,
         num_heads=3, interleaved=1,
     ),
-    "multi-head": microsoft("MultiHeadAttention", X, OTHER, THIRD, fixed(normal(96)), Open(PADDING, "bs"), num_heads=2),
+    "multi-head": microsoft("MultiHeadAttention", X, OTHER, THIRD, fixed(floats(96)), Open(PADDING, "bs"), num_heads=2),
     "multi-head cached": microsoft(
-        "MultiHeadAttention", X, OTHER, THIRD, None, None, normal(1, 2, 5, 8), *PAST, num_heads=2, unidirectional=1,
+        "MultiHeadAttention", X, OTHER, THIRD, None, None, floats(1, 2, 5, 8), *PAST, num_heads=2, unidirectional=1,
         scale=0.1, outputs=3,
     ),
-    "multi-head across": microsoft("MultiHeadAttention", X, *PAST, fixed(normal(96)), np.int32([3, 2]), num_heads=2),
+    "multi-head across": microsoft("MultiHeadAttention", X, *PAST, fixed(floats(96)), np.int32([3, 2]), num_heads=2),
 }  # fmt: skip
 
 
@@ -55,12 +56,12 @@ def test_matches_onnx_runtime(name):
 
 @pytest.mark.parametrize("mask", [Open(np.int32([5, 3]), "b"), np.int32([5, 4, 1, 2]), np.stack([PADDING] * 5, 1)])
 def test_packed_attention_with_each_kind_of_mask(mask):
-    weights, bias = fixed(0.2 * normal(32, 80)), fixed(normal(80))
+    weights, bias = fixed(0.2 * floats(32, 80)), fixed(floats(80))
     microsoft("Attention", X, weights, bias, mask, num_heads=2, qkv_hidden_sizes=[32, 32, 16]).matches_runtime()
 
 
 def test_packed_attention_with_a_cache():
-    inputs = X, fixed(0.2 * normal(32, 96)), fixed(normal(96)), None, Open(PAST, ".b.p.")
+    inputs = X, fixed(0.2 * floats(32, 96)), fixed(floats(96)), None, Open(PAST, ".b.p.")
     microsoft("Attention", *inputs, num_heads=2, unidirectional=1, outputs=2).matches_runtime()
 
 
@@ -69,7 +70,7 @@ def test_packed_attention_with_a_cache():
 )
 def test_grouped_query_attention_reads_a_prompt_and_then_steps(attributes):
     def feeds(new, past):
-        arrays = [normal(2, new, 128), None, None, *(normal(2, 2, past, 16, seed=seed) for seed in (1, 2))]
+        arrays = [floats(2, new, 128), None, None, *(floats(2, 2, past, 16, seed=seed) for seed in (1, 2))]
         arrays += [np.int32([past + new - 1] * 2), np.array(past + new, np.int32)]
         return {f"x{i}": x for i, x in enumerate(arrays) if x is not None}
 
@@ -87,4 +88,4 @@ def test_grouped_query_attention_reads_a_prompt_and_then_steps(attributes):
 
 def test_an_unsupported_form_is_named():
     with pytest.raises(UnsupportedError, match="do_rotary"):
-        microsoft("Attention", X, fixed(normal(32, 96)), num_heads=2, do_rotary=1).run()
+        microsoft("Attention", X, fixed(floats(32, 96)), num_heads=2, do_rotary=1).run()

@@ -3,8 +3,9 @@
 import numpy as np
 import onnxruntime
 import pytest
-from one_node import Fixed, OneNode, assert_close, fixed, normal
+from one_node import Fixed, OneNode, assert_close, fixed
 from onnx import helper
+from onnx_text import floats
 
 import tensmith
 
@@ -32,7 +33,7 @@ X, SIGNED = (levels(2, 5, 6, 7), *linear(0.05, 100)), (levels(2, 5, 6, 7, dtype=
 OTHER, RESULT = (levels(5, 1, 7, seed=1), *linear(0.03, 7)), linear(0.08, 61)
 SCALES = fixed(np.linspace(0.01, 0.02, 24), np.float32)
 WEIGHTS, ZEROS = Fixed(levels(18, 24, dtype=np.int8)), fixed(np.zeros(24), np.int8)
-LEFT, BIAS = (levels(5, 18), *linear(0.02, 90)), Fixed(normal(24))
+LEFT, BIAS = (levels(5, 18), *linear(0.02, 90)), Fixed(floats(24))
 TABLES = [Fixed(levels(*shape, seed=i)) for i, shape in enumerate([(9, 8), (6, 8), (2, 8), (8,), (8,)])]
 WORDS = np.int32([[1, 8, 3, 0]]), np.int32([[0, 0, 1, 1]])
 
@@ -58,7 +59,7 @@ CASES = {
     ),
     "gemm to float": microsoft("QGemm", LEFT[0].T, *LEFT[1:], WEIGHTS, *linear(0.01, 5, np.int8), transA=1),
     "to float": microsoft("MatMulIntegerToFloat", LEFT[0], WEIGHTS, LEFT[1], SCALES, LEFT[2], ZEROS, BIAS),
-    "dynamic": microsoft("DynamicQuantizeMatMul", normal(2, 5, 18), WEIGHTS, SCALES, ZEROS, BIAS),
+    "dynamic": microsoft("DynamicQuantizeMatMul", floats(2, 5, 18), WEIGHTS, SCALES, ZEROS, BIAS),
     "attention": microsoft(
         "QAttention", levels(2, 5, 18), WEIGHTS, BIAS, LEFT[1], SCALES, np.int32([5, 3]), LEFT[2], ZEROS, num_heads=2
     ),
@@ -66,7 +67,7 @@ CASES = {
         "QEmbedLayerNormalization", *WORDS, *TABLES, np.int32([[1, 1, 1, 0]]),
         *(fixed(0.01 * i, np.float32) for i in range(1, 6)), *(fixed(30 * i, np.uint8) for i in range(5)), outputs=2,
     ),
-    "quantize": microsoft("QuantizeLinear", normal(4, 9), *linear(0.001, 3, np.int16)),
+    "quantize": microsoft("QuantizeLinear", floats(4, 9), *linear(0.001, 3, np.int16)),
     "dequantize": microsoft("DequantizeLinear", *X),
 }  # fmt: skip
 
@@ -89,10 +90,10 @@ def test_an_lstm_with_quantised_weights_is_near_onnxruntimes():
     """ONNX Runtime also quantises the input and the state at each step."""
     weights = [Fixed(levels(1, depth, 24, dtype=np.int8)) for depth in (5, 6)]
     parameters = [Fixed(x.array[None]) for x in (SCALES, ZEROS)] * 2
-    node = microsoft("DynamicQuantizeLSTM", normal(4, 2, 5), *weights, *[None] * 5, *parameters, hidden_size=6)
+    node = microsoft("DynamicQuantizeLSTM", floats(4, 2, 5), *weights, *[None] * 5, *parameters, hidden_size=6)
     assert_close(node.run(), in_runtime(node), 0.03)
 
 
 def test_floats_in_place_of_levels_are_refused():
     with pytest.raises(tensmith.TensmithError, match="input 0 is float32, not int8 or uint8"):
-        microsoft("QLinearSigmoid", normal(3), *X[1:], *RESULT).run()
+        microsoft("QLinearSigmoid", floats(3), *X[1:], *RESULT).run()

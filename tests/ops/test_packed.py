@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from one_node import OneNode, Open, assert_close, fixed, normal
+from one_node import OneNode, Open, assert_close, fixed
+from onnx_text import floats
 
 import tensmith
 from tensmith.errors import ModelError, UnsupportedError
@@ -23,13 +24,13 @@ def product(bits=4, block=32, zeros=None, dtype=np.float32, groups=None, bias=Fa
     blocks = -(-DEPTH // block)
     points = {
         "packed": random_bytes(COLUMNS, -(-blocks * bits // 8)),
-        "float": 8 + normal(COLUMNS, blocks, dtype=dtype),
+        "float": 8 + floats(COLUMNS, blocks, dtype=dtype),
     }
     constants = [
-        random_bytes(COLUMNS, blocks, block * bits // 8), normal(COLUMNS * blocks, dtype=dtype), points.get(zeros),
-        groups, normal(COLUMNS, dtype=dtype) if bias else None,
+        random_bytes(COLUMNS, blocks, block * bits // 8), floats(COLUMNS * blocks, dtype=dtype), points.get(zeros),
+        groups, floats(COLUMNS, dtype=dtype) if bias else None,
     ]  # fmt: skip
-    inputs = Open(normal(2, 5, DEPTH, dtype=dtype), "bs."), *(None if x is None else stored(x) for x in constants)
+    inputs = Open(floats(2, 5, DEPTH, dtype=dtype), "bs."), *(None if x is None else stored(x) for x in constants)
     return microsoft("MatMulNBits", *inputs, K=DEPTH, N=COLUMNS, bits=bits, block_size=block, **attributes)
 
 
@@ -48,7 +49,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_matches_the_runtime_for_many_rows_and_for_one(name):
     PRODUCTS[name].matches_runtime()
-    PRODUCTS[name].matches_runtime(x0=normal(1, 1, DEPTH))
+    PRODUCTS[name].matches_runtime(x0=floats(1, 1, DEPTH))
 
 
 def test_a_product_in_float16():
@@ -56,8 +57,8 @@ def test_a_product_in_float16():
 
 
 def test_weights_that_are_left_out_give_the_bias():
-    inputs = normal(3, 32), fixed(random_bytes(0, 1, 16)), fixed(normal(0)), None, None, fixed(normal(4))
-    assert_close(microsoft("MatMulNBits", *inputs, K=32, N=4, block_size=32).run(), [np.tile(normal(4), (3, 1))])
+    inputs = floats(3, 32), fixed(random_bytes(0, 1, 16)), fixed(floats(0)), None, None, fixed(floats(4))
+    assert_close(microsoft("MatMulNBits", *inputs, K=32, N=4, block_size=32).run(), [np.tile(floats(4), (3, 1))])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_weights_that_are_left_out_give_the_bias():
     [({"bits": 3}, "'bits' is 3"), ({"N": 5}, "each of 5 columns"), ({"block_size": 0}, "must be positive")],
 )
 def test_attributes_that_do_not_fit_the_weights(changed, message):
-    inputs = normal(3, 32), fixed(random_bytes(4, 1, 16)), fixed(normal(4))
+    inputs = floats(3, 32), fixed(random_bytes(4, 1, 16)), fixed(floats(4))
     with pytest.raises(ModelError, match=message):
         microsoft("MatMulNBits", *inputs, **{"K": 32, "N": 4, "block_size": 32} | changed).run()
 
@@ -82,12 +83,12 @@ def lookup(table, scales, zeros=None, **attributes):
 
 
 LOOKUPS = {
-    "int4": lookup(nibbles(ml_dtypes.int4, 6, 37), normal(6, 3)),
-    "uint4": lookup(nibbles(ml_dtypes.uint4, 6, 37), normal(6, 3), nibbles(ml_dtypes.uint4, 6, 3)),
-    "other axes": lookup(nibbles(ml_dtypes.uint4, 20, 6, 3), normal(2, 6, 3), gather_axis=1, quantize_axis=0),
-    "two bits": lookup(fixed(random_bytes(6, 12)), normal(6, 3), bits=2),
-    "four bits": lookup(fixed(random_bytes(6, 24)), normal(6, 3), fixed(random_bytes(6, 2)), bits=4),
-    "eight bits": lookup(fixed(random_bytes(6, 40)), normal(6, 3, dtype=np.float16), bits=8),
+    "int4": lookup(nibbles(ml_dtypes.int4, 6, 37), floats(6, 3)),
+    "uint4": lookup(nibbles(ml_dtypes.uint4, 6, 37), floats(6, 3), nibbles(ml_dtypes.uint4, 6, 3)),
+    "other axes": lookup(nibbles(ml_dtypes.uint4, 20, 6, 3), floats(2, 6, 3), gather_axis=1, quantize_axis=0),
+    "two bits": lookup(fixed(random_bytes(6, 12)), floats(6, 3), bits=2),
+    "four bits": lookup(fixed(random_bytes(6, 24)), floats(6, 3), fixed(random_bytes(6, 2)), bits=4),
+    "eight bits": lookup(fixed(random_bytes(6, 40)), floats(6, 3, dtype=np.float16), bits=8),
 }
 
 
@@ -104,4 +105,4 @@ def test_four_bit_weights_in_a_file_of_their_own(tmp_path):
 
 def test_other_operators_do_not_take_four_bits_for_eight():
     with pytest.raises(UnsupportedError, match="4-bit"):
-        OneNode("QuantizeLinear", normal(4), fixed(0.01, np.float32), fixed(0, ml_dtypes.int4)).run()
+        OneNode("QuantizeLinear", floats(4), fixed(0.01, np.float32), fixed(0, ml_dtypes.int4)).run()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.errors import RunError
 
@@ -9,7 +10,7 @@ WIDTH = 19
 
 def layer(op_type, x, *rest, direction="forward", **attributes):
     count, rows = 1 + (direction == "bidirectional"), {"RNN": 1, "GRU": 3, "LSTM": 4}[op_type] * WIDTH
-    weights = [fixed(0.3 * normal(count, *shape)) for shape in [(rows, 5), (rows, WIDTH), (2 * rows,)]]
+    weights = [fixed(0.3 * floats(count, *shape)) for shape in [(rows, 5), (rows, WIDTH), (2 * rows,)]]
     outputs = 3 if op_type == "LSTM" else 2
     return OneNode(op_type, x, *weights, *rest, outputs=outputs, hidden_size=WIDTH, direction=direction, **attributes)
 
@@ -24,19 +25,19 @@ def layer(op_type, x, *rest, direction="forward", **attributes):
     ],
 )
 def test_any_length_and_batch(op_type, attributes):
-    node = layer(op_type, Open(normal(6, 3, 5), "tb."), **attributes)
+    node = layer(op_type, Open(floats(6, 3, 5), "tb."), **attributes)
     node.matches_runtime()
-    node.matches_runtime(x0=normal(1, 1, 5))
+    node.matches_runtime(x0=floats(1, 1, 5))
 
 
 def test_sequences_of_different_lengths_with_states_and_peepholes():
-    states = [normal(2, 3, WIDTH, seed=seed) for seed in (1, 2)]
-    rest = np.int32([6, 1, 4]), *states, fixed(normal(2, 3 * WIDTH))
-    node = layer("LSTM", normal(6, 3, 5), *rest, direction="bidirectional")
+    states = [floats(2, 3, WIDTH, seed=seed) for seed in (1, 2)]
+    rest = np.int32([6, 1, 4]), *states, fixed(floats(2, 3 * WIDTH))
+    node = layer("LSTM", floats(6, 3, 5), *rest, direction="bidirectional")
     node.matches_runtime()
     with pytest.raises(RunError):
         node.run(x4=np.int32([7, 1, 4]))
 
 
 def test_batch_first():
-    layer("GRU", normal(3, 6, 5), layout=1).matches_reference()
+    layer("GRU", floats(3, 6, 5), layout=1).matches_reference()

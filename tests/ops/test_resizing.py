@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.errors import ModelError
 from tensmith.frontends.onnx import import_onnx
 
-IMAGE = normal(2, 3, 7, 10)
+IMAGE = floats(2, 3, 7, 10)
 
 
 def scaled(x, *scales, **attributes):
@@ -37,7 +38,7 @@ def test_nearest_rounds_and_clamps(width, scale, rounding, columns):
 def test_scales_apply_to_any_size(mode, alignment, scales):
     node = scaled(Open(IMAGE, "n.hw"), 1, 1, *scales, mode=mode, coordinate_transformation_mode=alignment)
     node.matches_runtime()
-    node.matches_runtime(x0=normal(1, 3, 20, 3))
+    node.matches_runtime(x0=floats(1, 3, 20, 3))
 
 
 def test_exact_scales_keep_the_size_a_formula():
@@ -50,7 +51,7 @@ def test_exact_scales_keep_the_size_a_formula():
 def test_antialiasing_widens_with_the_input(mode, exclude):
     node = sized(Open(IMAGE, "..hw"), 2, 3, 3, 4, mode=mode, antialias=1, exclude_outside=exclude)
     node.matches_reference()
-    node.matches_reference(x0=normal(2, 3, 31, 2))
+    node.matches_reference(x0=floats(2, 3, 31, 2))
 
 
 def test_sizes_and_a_crop_given_at_run_time():

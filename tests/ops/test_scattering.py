@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.errors import RunError
 from tensmith.frontends.onnx import import_onnx
@@ -10,7 +11,7 @@ RNG = np.random.default_rng(0)
 
 @pytest.mark.parametrize(("reduction", "dtype"), [("none", np.uint8), ("add", np.float32), ("min", np.int64)])
 def test_elements(reduction, dtype):
-    x, updates = (np.abs(20 * normal(*shape)).astype(dtype) for shape in [(4, 5, 6), (3, 7, 6)])
+    x, updates = (np.abs(20 * floats(*shape)).astype(dtype) for shape in [(4, 5, 6), (3, 7, 6)])
     inputs = Open(x, "abc"), Open(RNG.integers(-5, 5, updates.shape), "dec"), Open(updates, "dec")
     OneNode("ScatterElements", *inputs, axis=-2, reduction=reduction).matches_runtime()
 
@@ -20,7 +21,7 @@ def test_rows(reduction, width):
     indices = np.stack(np.unravel_index(RNG.permutation(20)[:6], (4, 5)), -1).reshape(2, 3, 2) - [0, 5]
     indices = indices if reduction == "none" else indices % 2
     node = OneNode(
-        "ScatterND", Open(normal(4, 5, width), "..w"), indices, Open(normal(2, 3, width), "..w"), reduction=reduction
+        "ScatterND", Open(floats(4, 5, width), "..w"), indices, Open(floats(2, 3, width), "..w"), reduction=reduction
     )
     node.matches_reference()
     with pytest.raises(RunError, match="index"):
@@ -40,7 +41,7 @@ def test_constants_fold():
 
 @pytest.mark.parametrize("mode", ["linear", "circular"])
 def test_cache_updates(mode):
-    inputs = Open(normal(3, 2, 6, 5), "b.m."), Open(normal(3, 2, 2, 5), "b.s."), Open(np.array([0, 4, 2]), "b")
+    inputs = Open(floats(3, 2, 6, 5), "b.m."), Open(floats(3, 2, 2, 5), "b.s."), Open(np.array([0, 4, 2]), "b")
     node = OneNode("TensorScatter", *inputs, mode=mode, opset=24)
     node.matches_reference()
     if mode == "circular":

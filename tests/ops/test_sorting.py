@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from one_node import OneNode, Open, fixed, normal
+from one_node import OneNode, Open, fixed
+from onnx_text import floats
 
 from tensmith.errors import TensmithError
 
@@ -8,7 +9,7 @@ from tensmith.errors import TensmithError
 @pytest.mark.parametrize(("dtype", "axis", "largest"), [(np.float32, -1, 1), (np.float64, 0, 0), (np.uint64, 1, 1)])
 def test_top_k_breaks_ties_by_index(dtype, axis, largest):
     def tied(*shape):
-        return (20 * normal(*shape)).astype(np.int64).astype(dtype)
+        return (20 * floats(*shape)).astype(np.int64).astype(dtype)
 
     node = OneNode("TopK", Open(tied(9, 300), "ab"), np.array([1]), axis=axis, largest=largest, outputs=2)
     for shape, count in [((9, 300), 1), ((70, 301), 7), ((33, 33), 33)]:
@@ -20,7 +21,7 @@ def test_top_k_breaks_ties_by_index(dtype, axis, largest):
 
 @pytest.mark.parametrize(("count", "axis", "largest"), [(1, 0, 1), (1, 1, 0), (3, 0, 1)])
 def test_a_fixed_few_are_the_first_of_their_equals(count, axis, largest):
-    x = np.round(2 * normal(70, 37))
+    x = np.round(2 * floats(70, 37))
     OneNode("TopK", x, fixed([count]), axis=axis, largest=largest, outputs=2).matches_reference(tolerance=0)
 
 
@@ -42,6 +43,6 @@ def test_unique(attributes):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.int64])
 @pytest.mark.parametrize("spread", [0, 3, 1e12])
 def test_a_long_sort_is_stable(dtype, spread):
-    x = (spread * normal(3, 1001)).astype(np.int64).astype(dtype)
+    x = (spread * floats(3, 1001)).astype(np.int64).astype(dtype)
     order = OneNode("TopK", x, fixed([900]), largest=0, outputs=2).run()[1]
     np.testing.assert_array_equal(order, np.argsort(x, kind="stable")[:, :900])

@@ -3,9 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from one_node import assert_close, normal
+from one_node import assert_close
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnx_text import floats
 
 import tensmith
 from tensmith import compiler
@@ -55,14 +56,14 @@ MATMUL = helper.make_node("MatMul", ["x", "w"], ["y"])
 )
 def test_blocks(dtype, shape, block, packed):
     blocks = (-(-shape[0] // block), shape[1])
-    weights = {"q": levels(dtype, *shape), "s": normal(*blocks), "z": levels(dtype, *blocks)}
-    graph = checked([dequantize("q", "s", "z", axis=0, block_size=block), MATMUL], normal(3, shape[0]), **weights)
+    weights = {"q": levels(dtype, *shape), "s": floats(*blocks), "z": levels(dtype, *blocks)}
+    graph = checked([dequantize("q", "s", "z", axis=0, block_size=block), MATMUL], floats(3, shape[0]), **weights)
     assert products(graph) == packed
 
 
 def test_a_scale_for_each_column_of_transposed_float16_weights():
     nodes = [dequantize("q", "s", axis=0), helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
-    x, scales = normal(3, 64, dtype=np.float16), normal(19, dtype=np.float16) / 8
+    x, scales = floats(3, 64, dtype=np.float16), floats(19, dtype=np.float16) / 8
     assert products(checked(nodes, x, tolerance=4e-3, q=levels(np.int8, 19, 64), s=scales)) == [(8, 64)]
 
 
@@ -73,22 +74,22 @@ def test_weights_that_are_cut_to_an_open_size():
         helper.make_node("Slice", ["all", "zero", "rows", "one"], ["w"]),
         MATMUL,
     ]
-    checked(nodes, normal(3, 64), q=levels(np.int8, 64, 19), s=np.float32(0.1), zero=np.int64([0]), one=np.int64([1]))
+    checked(nodes, floats(3, 64), q=levels(np.int8, 64, 19), s=np.float32(0.1), zero=np.int64([0]), one=np.int64([1]))
 
 
 def test_a_table_is_stored_in_four_bits():
     nodes = [dequantize("q", "s", axis=1, block_size=32), helper.make_node("Gather", ["w", "x"], ["y"])]
-    graph = checked(nodes, np.array([[0, -1, 77]]), q=levels(ml_dtypes.int4, 5000, 63), s=normal(5000, 2))
+    graph = checked(nodes, np.array([[0, -1, 77]]), q=levels(ml_dtypes.int4, 5000, 63), s=floats(5000, 2))
     assert max(x.data.nbytes for node in graph.nodes for x in node.inputs if x.data is not None) == 5000 * 32
 
 
 def test_siblings_become_one_product():
     nodes, weights = [], {}
     for name, columns in [("a", 32), ("b", 16)]:
-        weights |= {f"q{name}": levels(ml_dtypes.int4, 64, columns), f"s{name}": normal(2, columns)}
+        weights |= {f"q{name}": levels(ml_dtypes.int4, 64, columns), f"s{name}": floats(2, columns)}
         nodes += [
             dequantize(f"q{name}", f"s{name}", output=f"w{name}", axis=0, block_size=32),
             helper.make_node("MatMul", ["x", f"w{name}"], [name]),
             helper.make_node("Transpose", [name], [f"y{name}"]),
         ]
-    assert products(checked(nodes, normal(3, 64), ["ya", "yb"], **weights)) == [(4, 32)]
+    assert products(checked(nodes, floats(3, 64), ["ya", "yb"], **weights)) == [(4, 32)]

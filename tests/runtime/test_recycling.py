@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from one_node import normal
+from onnx_text import floats
 from onnx_text import model as parse
 
 import tensmith as ts
 
-X = normal(200, 100)
+X = floats(200, 100)
 HOLDERS = {
     "a view of a view": lambda y: y.T[::-1][::-1].T,
     "a buffer": memoryview,
@@ -42,7 +42,7 @@ def test_memory_is_reused_only_after_its_last_holder_is_gone(hold):
 
 def test_an_output_that_grows_gets_room_to_grow_into():
     model = negation()
-    addresses = [model(normal(rows, 100)).ctypes.data for rows in range(200, 210)]
+    addresses = [model(floats(rows, 100)).ctypes.data for rows in range(200, 210)]
     assert len(set(addresses[1:])) == 1
 
 
@@ -59,7 +59,7 @@ def test_threads_keep_their_own_results():
 
 
 def test_outputs_that_outlive_their_model_hold_only_their_own_bytes():
-    model, x = negation(), normal(5000, 100)
+    model, x = negation(), floats(5000, 100)
     model(X[:1])
     tracemalloc.start()
     try:

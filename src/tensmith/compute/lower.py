@@ -20,9 +20,9 @@ from tensmith.loops.builder import Pointer, Register, index_from, loop, return_,
 from tensmith.loops.expr import Apply, Expr, Index, operands, postorder
 from tensmith.loops.vectors import across_lanes, lane_mask, load_picked, load_strided, store_strided, vector_steps
 from tensmith.sym import Dim, Symbol
+from tensmith.target import CACHE_LINE
 
 _UNROLLED_TERMS = 8
-_LINE = 64  # bytes
 
 Place = tuple[Pointer, Dim]  # a base, and an offset that depends on the formula's axes
 
@@ -181,7 +181,7 @@ class Scope:
         if x in self.terms:
             self.store(*self.terms[x], term)
         for base, offset in self.ahead.get(x, ()):
-            for lane in range(0, self.lanes, _LINE // base.dtype.size):
+            for lane in range(0, self.lanes, CACHE_LINE // base.dtype.size):
                 (self.place(base, offset) + lane).prefetch(1)
         return term
 

@@ -49,7 +49,7 @@ class RowBlocks:
         row, within = rows[-1], frozenset(order[len(rows) :])
         if along is row:
             size = min(max(formula.runs(rows) // _STREAMED_TASKS, _STRIPS[0]), _STRIPS[1]) // lanes * lanes
-            suits = formula.runs(within) == 1 and all(_is_far_flung(formula, x, row) for x in reductions)
+            suits = formula.runs(within) == 1 and all(_has_distant_terms(formula, x, row) for x in reductions)
         else:
             size, short = lanes, all(_is_short(formula, x, lanes) for x in reductions)
             suits = short and along not in rows and 2 * formula.extent(row) >= lanes
@@ -103,7 +103,7 @@ def _is_short(formula: Formula, x: Reduce, lanes: int) -> bool:
     return short and formula.best_axis(x, lanes) is not None
 
 
-def _is_far_flung(formula: Formula, x: Reduce, row: Symbol) -> bool:
+def _has_distant_terms(formula: Formula, x: Reduce, row: Symbol) -> bool:
     many = formula.runs(x.axes) > _STREAMS and formula.runs([*x.axes, *formula.uses[x]]) >= UNCACHED
     return many and 2 * formula.extent(row) >= _STRIPS[0]
 

@@ -87,7 +87,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int) and b < 0:
         return -_divide(a, -b)
     _require(sym.nonnegative(b))
-    return sym.maximum(a, 0) // b - sym.maximum(-a, 0) // b
+    return sym.trunc_div(a, b)
 
 
 def _divide_exactly(a: Dim, b: Dim) -> Dim:

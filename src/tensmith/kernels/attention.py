@@ -24,7 +24,7 @@ from tensmith.kernels.contraction import FLOAT_DOT, TALLEST_OPEN, best_tile
 from tensmith.kernels.decoding import FEW_QUERIES, decoding
 from tensmith.kernels.output import Output
 from tensmith.kernels.product import Left, Product, Results, Right
-from tensmith.kernels.weighing import base_of, in_scratch, larger, largest_of, matrix_of, weigh, weight_of
+from tensmith.kernels.weighing import base_of, in_scratch, larger, largest_of, matrix_of, weigh
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, loop
 from tensmith.loops.expr import Expr
@@ -178,7 +178,7 @@ class _Head:
             before = e.select(first, -math.inf, (self.largest + at).load(lanes))
             (self.largest + at).store(largest := larger(before, (self.base + at).load(lanes)))
             (self.base + at).store(base := base_of(largest))
-            shrink = weight_of(before - base)
+            shrink = e.rough_exp(before - base)
             (self.shrink + at).store(larger(e.const(0, float32), shrink) if zero_nan else shrink)
             (self.total + at).store(e.select(first, 0, (self.total + at).load(lanes) * shrink))
         with loop(self.queries.size) as row:

@@ -12,7 +12,7 @@ from tensmith.compute.regions import Region
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
 from tensmith.dispatch.workload import Choice, Knob, Operand, Workload
-from tensmith.dtypes import Array, DType, bool_, int64
+from tensmith.dtypes import Array, DType, bool_, float32, int64
 from tensmith.errors import ConfigError
 from tensmith.graph import Op, TensorType
 from tensmith.graph.op import symbols_of
@@ -20,9 +20,8 @@ from tensmith.loops.builder import Pointer, when
 from tensmith.loops.expr import Expr, equal, offset_by, operands
 from tensmith.runtime.abi import ALIGNMENT, SCRATCH_HEADER
 from tensmith.sym import Dim, Shape, Symbol
-from tensmith.target import Target
+from tensmith.target import CACHE_LINE, Target
 
-CACHE_LINE = 64
 _CONFLICTING_PITCH = 1024  # rows a multiple of this apart share a few of L1's sets
 _UNHINTED_SIZE = 64
 
@@ -59,6 +58,10 @@ class Problem(Generic[O]):
     @property
     def output(self) -> TensorType:
         return self.outputs[0]
+
+    @property
+    def is_float32(self) -> bool:
+        return {x.dtype for x in (*self.inputs, *self.outputs)} == {float32}
 
     def likely(self, dim: Dim) -> int:
         return max(1, likely_size(dim, self.sizes))
@@ -212,7 +215,7 @@ class Kernel(Generic[O, C]):
         """Buffers that all tasks share, and that last from the first launch to the last."""
         return ()
 
-    def measure(self, operands: Operands) -> Iterable[Launch]:
+    def sizing_launches(self, operands: Operands) -> Iterable[Launch]:
         """For an operator that binds sizes: launches that write `operands.sizes`. The outputs do not exist yet."""
         return ()
 

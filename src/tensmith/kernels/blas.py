@@ -6,7 +6,7 @@ from tensmith import sym
 from tensmith.compute.regions import Cut, Tiling, whole
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import float32, float64
-from tensmith.kernels.base import CACHE_LINE, Kernel, Launch, NoKnobs, Operands, Problem, Scratch
+from tensmith.kernels.base import Kernel, Launch, NoKnobs, Operands, Problem, Scratch
 from tensmith.kernels.dense import in_memory, result_view, tail
 from tensmith.loops.expr import as_expr
 from tensmith.loops.external import call_external
@@ -14,6 +14,7 @@ from tensmith.ops.broadcast import broadcast_index
 from tensmith.ops.products import Matmul
 from tensmith.runtime.externals import CBLAS, External
 from tensmith.sym import Dim
+from tensmith.target import CACHE_LINE
 
 _GEMM = {float32: External(CBLAS, "scipy_cblas_sgemm"), float64: External(CBLAS, "scipy_cblas_dgemm")}
 _SET_THREADS = External(CBLAS, "scipy_openblas_set_num_threads")

@@ -9,13 +9,12 @@ from functools import lru_cache, partial
 
 from tensmith import sym
 from tensmith.dtypes import float32, int32
-from tensmith.kernels.base import CACHE_LINE
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask
 from tensmith.sym import Dim
-from tensmith.target import Dot, Target
+from tensmith.target import CACHE_LINE, Dot, Target
 
 FLOAT_DOT = Dot(float32, float32, float32)
 _FMA_LATENCY = 4  # cycles, with two issued in each

@@ -17,17 +17,18 @@ from tensmith.compute.tensor import Tensor, axes_over, dims_in, parts, reduce
 from tensmith.compute.view import View
 from tensmith.dtypes import float32
 from tensmith.graph import TensorType
-from tensmith.kernels.base import CACHE_LINE, Launch, Operands, Problem, Scratch
+from tensmith.kernels.base import Launch, Operands, Problem, Scratch
 from tensmith.kernels.contraction import FLOAT_DOT, best_tile
 from tensmith.kernels.generic import computing
 from tensmith.kernels.product import Left, Product, Results, Right
-from tensmith.kernels.weighing import base_of, in_scratch, largest_of, matrix_of, weigh, weight_of
+from tensmith.kernels.weighing import base_of, in_scratch, largest_of, matrix_of, weigh
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.fused_attention import Attention
 from tensmith.sym import Dim, Shape
+from tensmith.target import CACHE_LINE
 
 FEW_QUERIES = 3  # they do not repay turning the keys
 _MOST_HEADS = 8  # in a task
@@ -159,7 +160,7 @@ def _joined(problem: Problem[Attention], sums: Tensor, largest: Tensor, totals: 
         base = base_of(reduce("max", blocks, lambda block: largest[*row, *block]))
 
         def weighted(x: Tensor, *inner: Dim) -> Expr:
-            return reduce("add", blocks, lambda at: weight_of(largest[*row, *at] - base) * x[*row, *at, *inner])
+            return reduce("add", blocks, lambda at: e.rough_exp(largest[*row, *at] - base) * x[*row, *at, *inner])
 
         total = weighted(totals)
         result = weighted(sums, channel) / total

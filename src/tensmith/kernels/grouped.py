@@ -32,8 +32,8 @@ class GroupedKernel(DepthwiseKernel):
 
     @classmethod
     def accepts(cls, problem: Problem[Conv | Pool]) -> bool:
-        op, floats = problem.op, {x.dtype for x in (*problem.inputs, problem.output)} == {float32}
-        if not (isinstance(op, Conv) and op.groups > 1 and floats and problem.constant[1]):
+        op = problem.op
+        if not (isinstance(op, Conv) and op.groups > 1 and problem.is_float32 and problem.constant[1]):
             return False
         narrow = 1 < max(_group(problem)) <= problem.target.lanes(float32) // 2
         return narrow and problem.inputs[1].size != 0 and op.window.size[-1] <= WIDEST

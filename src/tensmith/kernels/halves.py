@@ -46,9 +46,8 @@ class HalvesKernel(ConvKernel):
 
     @classmethod
     def accepts(cls, problem: Problem[Conv]) -> bool:
-        floats = {x.dtype for x in (*problem.inputs, problem.output)} == {float32}
         plain = problem.op.window.taps == problem.op.groups == 1 and problem.constant[1]
-        return floats and plain and super().accepts(problem)
+        return problem.is_float32 and plain and super().accepts(problem)
 
     @classmethod
     def competes(cls, problem: Problem[Conv]) -> bool:

@@ -34,7 +34,7 @@ class NonZeroKernel(Kernel[NonZero, NoKnobs]):
     def temporaries(self) -> Sequence[TensorType]:
         return [TensorType(int64, (sym.maximum(_CHUNKS.count(self._span), 1),))]
 
-    def measure(self, operands: Operands) -> Iterator[Launch]:
+    def sizing_launches(self, operands: Operands) -> Iterator[Launch]:
         counts, lanes = operands.temporaries[0].base, self.target.lanes(int32)
 
         def count(task: Dim, scratch: Scratch) -> None:

@@ -21,7 +21,7 @@ from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor, flatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
-from tensmith.kernels.base import CACHE_LINE, Scratch, require
+from tensmith.kernels.base import Scratch, require
 from tensmith.kernels.contraction import Ahead, Prefetching, Tile, fits_registers, repeated
 from tensmith.kernels.output import Output
 from tensmith.kernels.words import in_words
@@ -29,7 +29,7 @@ from tensmith.loops.builder import Pointer, cases, local, loop, otherwise, when
 from tensmith.loops.expr import Expr, equal, less
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.sym import Dim, Shape
-from tensmith.target import Dot, Target
+from tensmith.target import CACHE_LINE, Dot, Target
 
 _INLINED_EPILOGUE = 8  # a longer one would spill the sums, and be copied into every tile shape
 _BLOCK_GRANULE = 16

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tensmith import sym
 from tensmith.compute.lower import read
 from tensmith.dtypes import float32
-from tensmith.kernels.base import CACHE_LINE, Launch, Operands, Scratch
+from tensmith.kernels.base import Launch, Operands, Scratch
 from tensmith.kernels.generic import computing
 from tensmith.kernels.rowwise import Rowwise, for_each_row
 from tensmith.loops.builder import index_from, loop
@@ -13,6 +13,7 @@ from tensmith.loops.expr import apply
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.scattering import Scatter
 from tensmith.sym import Dim
+from tensmith.target import CACHE_LINE
 
 _STRIP = 256  # columns
 

@@ -39,7 +39,7 @@ class RegionKernel(Kernel[O, C]):
         raise NotImplementedError
 
     def keeps_its_tiles(self) -> bool:
-        """Whether a larger region of an image, which a chain asks for, is better computed in those."""
+        """Whether a chain should divide this kernel's work as the kernel would on its own, and not in larger parts."""
         return False
 
     def needs(self, region: Region) -> Region:

@@ -44,9 +44,9 @@ class ThinKernel(WindowedKernel[Conv, ThinConfig]):
 
     @classmethod
     def accepts(cls, problem: Problem[Conv]) -> bool:
-        op, floats = problem.op, {x.dtype for x in (*problem.inputs, problem.output)} == {float32}
+        op = problem.op
         plain = op.groups == 1 and problem.constant[1] and problem.inputs[1].size != 0
-        return floats and plain and op.window.size[-1] <= WIDEST
+        return problem.is_float32 and plain and op.window.size[-1] <= WIDEST
 
     @classmethod
     def competes(cls, problem: Problem[Conv]) -> bool:

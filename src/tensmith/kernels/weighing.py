@@ -30,11 +30,6 @@ def in_scratch(scratch: Scratch, region: Region, shape: Shape, lanes: int) -> Vi
     return view.placed_at(tuple(span.start for span in region), shape)
 
 
-def weight_of(x: Expr) -> Expr:
-    """exp(x) for x <= 0. Rounding the exponent costs digits only in weights that have all but vanished."""
-    return e.apply("exp2", x * math.log2(math.e))
-
-
 def larger(a: Expr, b: Expr) -> Expr:
     """A NaN need not win the maximum, since it reaches the total anyway."""
     return e.select(a < b, b, a)
@@ -66,7 +61,7 @@ def weigh(scores: Pointer, count: Dim, lanes: int, base: Expr, zero_nan: bool) -
     """Turns scores into weights, and gives their total. With `zero_nan`, only the total keeps a NaN."""
     total = Register(e.const(0, float32, lanes))
     for place, x in _vectors(scores, count, lanes):
-        weight = weight_of(x - base)
+        weight = e.rough_exp(x - base)
         place.store(larger(e.const(0, float32), weight) if zero_nan else weight)
         total.set(total.get() + weight)
     return across_lanes("add", total.get())

@@ -6,6 +6,7 @@ spreads over the lanes of a vector. Integers wrap. No operation traps, because l
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -266,6 +267,14 @@ def clip(x: Operand, low: Operand, high: Operand) -> Expr:
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     """a * b + c. Nothing else is contracted: `x * s - max(x * s)` must be exactly 0 at the maximum."""
     return apply("fma", a, b, c)
+
+
+def rough_exp(x: Expr) -> Expr:
+    """exp(x) in a third fewer steps. It loses as many bits as `x` has before the point.
+
+    A softmax can afford that, since only weights that have all but vanished lose any.
+    """
+    return apply("exp2", x * math.log2(math.e)) if x.dtype == float32 else apply("exp", x)
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:

@@ -52,7 +52,7 @@ def load_strided(first: Pointer, stride: Dim, lanes: int, mask: Expr | None) -> 
     return first.load(lanes, mask, _spread(stride, lanes))
 
 
-def windows(offsets: Sequence[int], lanes: int) -> list[int]:
+def covering_loads(offsets: Sequence[int], lanes: int) -> list[int]:
     """Where the fewest whole vectors start that cover the offsets."""
     starts: list[int] = []
     for offset in sorted(offsets):
@@ -64,7 +64,7 @@ def windows(offsets: Sequence[int], lanes: int) -> list[int]:
 def load_picked(first: Pointer, offsets: list[int], lanes: int, mask: Expr | None) -> Expr:
     """A gather from known offsets, as loads and shuffles. The mask may leave out only the last lanes."""
     result = splat(const(0, first.dtype), lanes)
-    for start in windows(offsets, lanes):
+    for start in covering_loads(offsets, lanes):
         window = (first + start).load(lanes, _wanted(offsets, range(start, start + lanes), lanes, mask))
         places = {lane: lanes + offset - start for lane, offset in enumerate(offsets) if 0 <= offset - start < lanes}
         result = shuffle(result, window, [places.get(lane, lane) for lane in range(lanes)])

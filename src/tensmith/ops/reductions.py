@@ -8,7 +8,7 @@ from typing import Literal
 from tensmith import sym
 from tensmith.compute import tensor
 from tensmith.compute.tensor import Combine, Tensor
-from tensmith.dtypes import bool_, float32, float64, uint8
+from tensmith.dtypes import bool_, float64, uint8
 from tensmith.graph import Kind, Op, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
@@ -75,14 +75,9 @@ class LogSoftmax(Op):
             return _over("add", x, index, self.axes, lambda value: term(value - largest))
 
         # Adding -0.0 changes nothing, which lets LLVM skip it with a mask.
-        others = total(lambda shifted: e.select(e.equal(shifted, 0), -0.0, _rough_exp(shifted)))
+        others = total(lambda shifted: e.select(e.equal(shifted, 0), -0.0, e.rough_exp(shifted)))
         ties = total(lambda shifted: e.select(e.equal(shifted, 0), e.const(1.0, shifted.dtype), -0.0))
         return x[index] - largest - e.apply("log1p", others + (ties - 1))
-
-
-def _rough_exp(x: Expr) -> Expr:
-    """In float32 it is a third shorter, and loses only as many bits as `x` has before the point."""
-    return e.apply("exp2", x * math.log2(math.e)) if x.dtype == float32 else e.apply("exp", x)
 
 
 def _over(combine: Combine, x: Tensor, index: Shape, axes: tuple[int, ...], term: Callable[[Expr], Expr]) -> Expr:

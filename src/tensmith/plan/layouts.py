@@ -11,13 +11,14 @@ from tensmith.compute.view import Layout
 from tensmith.dtypes import pointer
 from tensmith.graph import Graph, Kind, Value
 from tensmith.graph.inline import Inliner
-from tensmith.kernels.base import CACHE_LINE, Kernel, require, spaced_rows
+from tensmith.kernels.base import Kernel, require, spaced_rows
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.staging import RegionKernel
 from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import const
 from tensmith.ops.views import Transpose
 from tensmith.plan.fusion import Draft
+from tensmith.target import CACHE_LINE
 
 NAMES = ("row-major", "channels-last", "blocked", "dense", "spaced")
 

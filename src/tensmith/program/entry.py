@@ -8,7 +8,6 @@ from tensmith import sym
 from tensmith.codegen.system import as_pointer, as_word, words_at
 from tensmith.dtypes import bool_, pointer
 from tensmith.graph import TensorType
-from tensmith.kernels.base import CACHE_LINE
 from tensmith.loops import builder as b
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register
@@ -22,6 +21,7 @@ from tensmith.program.weights import Weight
 from tensmith.runtime import abi
 from tensmith.runtime.abi import Fault
 from tensmith.sym import Dim, Symbol
+from tensmith.target import CACHE_LINE
 
 _STAGGER = 5 * CACHE_LINE  # a load waits behind a store whose address is the same modulo 4 KiB
 

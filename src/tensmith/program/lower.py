@@ -176,7 +176,7 @@ class _Lowering:
                 self._allocate(temporaries.setdefault(argument, Buffer()), _bytes(argument.type))
             return temporaries[argument]
 
-        for task in traced.measuring:
+        for task in traced.sizing:
             self._run(task, _unbound(traced, anchor), [place(x) for x in task.arguments], site)
         if traced.found:
             self.block.append(ir.LoadSizes(anchor.op.binds, place(traced.found), site))

@@ -81,7 +81,7 @@ def _named_by_code(function: Function, target: Target) -> tuple[str, str]:
 
 @cache
 def _compiler() -> bytes:
-    """Empty if it cannot be told."""
+    """What identifies this compiler: its source, LLVM, Python and NumPy. Empty if the source cannot be hashed."""
     source = source_digest()
     return source + compiler_digest() + f"{sys.version} {np.__version__}".encode() if source else b""
 

@@ -54,16 +54,16 @@ class Task:
 
 @dataclass(frozen=True)
 class Traced:
-    """`measuring` runs before the outputs exist, and leaves the sizes that the operator binds in `found`."""
+    """`sizing` runs before the outputs exist, and leaves the sizes that the operator binds in `found`."""
 
-    measuring: tuple[Task, ...]
+    sizing: tuple[Task, ...]
     found: Temporary | None
     tasks: tuple[Task, ...]
     sizes: tuple[Symbol, ...]
 
     def renamed(self, names: Mapping[str, str]) -> Traced:
-        first, rest = ([replace(x, function=names[x.function]) for x in part] for part in (self.measuring, self.tasks))
-        return replace(self, measuring=tuple(first), tasks=tuple(rest))
+        first, rest = ([replace(x, function=names[x.function]) for x in part] for part in (self.sizing, self.tasks))
+        return replace(self, sizing=tuple(first), tasks=tuple(rest))
 
 
 class KernelStore:
@@ -157,9 +157,9 @@ def _trace(graph: Graph, step: Step, chosen: Sequence[Kernel[Any, Any]], frame: 
     sizes = _in_order(frozenset[Symbol]().union(*(graph.nodes[i].symbols for i in step.nodes)))
     before = tuple(size for size in sizes if size not in kernel.op.binds)
     outputs = [Stored(frame.values.index(value)) for value in nodes[-1].outputs]
-    measuring = tuple(frame.task(launch, before, outputs) for launch in kernel.measure(operands))
+    sizing = tuple(frame.task(launch, before, outputs) for launch in kernel.sizing_launches(operands))
     launches = [chained(stages, step.chain)] if step.chain else kernel.launches(operands)
-    return Traced(measuring, frame.found, tuple(frame.task(launch, sizes) for launch in launches), sizes)
+    return Traced(sizing, frame.found, tuple(frame.task(launch, sizes) for launch in launches), sizes)
 
 
 def _contents(value: Value) -> Hashable:

@@ -56,10 +56,10 @@ class Weights:
         """Only once: it lets go of each array that it has copied."""
         block, count = allocate_weights(self._size), min(available_cores(), _MOST_THREADS, self._size // _FOR_A_THREAD)
         with ThreadPoolExecutor(max(count, 1)) as threads:  # NumPy releases the GIL
-            helpers = [threads.submit(self._fill, block) for _ in range(count - 1)]
+            others = [threads.submit(self._fill, block) for _ in range(count - 1)]
             self._fill(block)
-            for helper in helpers:
-                helper.result()
+            for other in others:
+                other.result()
         return block
 
     def _fill(self, block: Array) -> None:

@@ -19,6 +19,7 @@ from tensmith.sym.algebra import (
     product,
     round_up,
     symbol,
+    trunc_div,
 )
 from tensmith.sym.evaluate import evaluate, possible_values, stride, substitute
 from tensmith.sym.names import fresh_name, fresh_names, fresh_symbol
@@ -28,5 +29,5 @@ Shape = tuple[Dim, ...]
 __all__ = [
     "LARGEST", "Atom", "Call", "Dim", "Shape", "Sym", "Symbol", "at_most", "ceil_div", "clamp", "divisor", "evaluate",
     "free", "fresh_name", "fresh_names", "fresh_symbol", "interval", "maximum", "minimum", "nonnegative",
-    "possible_values", "product", "round_up", "stride", "substitute", "symbol",
+    "possible_values", "product", "round_up", "stride", "substitute", "symbol", "trunc_div",
 ]  # fmt: skip

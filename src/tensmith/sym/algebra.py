@@ -281,6 +281,11 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
+def trunc_div(a: Dim, b: Dim) -> Dim:
+    """Rounds towards zero. `b` must not be negative."""
+    return maximum(a, 0) // b - maximum(-a, 0) // b
+
+
 def round_up(a: Dim, multiple: int) -> Dim:
     return ceil_div(a, multiple) * multiple
 

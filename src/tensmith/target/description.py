@@ -16,6 +16,7 @@ from tensmith.target.options import near_matches
 if TYPE_CHECKING:
     from tensmith.target.processors import Processor
 
+CACHE_LINE = 64  # bytes
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 _LEAST = {"cores": 1, "l1": 1024, "l2": 1024, "l3": 1024}
 

@@ -49,7 +49,7 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
 _ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "FloorToInt": operator.floordiv,
     "CeilToInt": sym.ceil_div,
-    "TruncToInt": lambda a, b: sym.maximum(a, 0) // b - sym.maximum(-a, 0) // b,
+    "TruncToInt": sym.trunc_div,
 }
 
 

@@ -40,8 +40,7 @@ class _Narrow(RegionKernel[O, C]):
     @classmethod
     def accepts(cls, problem: Problem[O]) -> bool:
         allowed = cls.precision in problem.target.precisions and problem.target.narrow_dot(cls.precision) is not None
-        floats = {x.dtype for x in (*problem.inputs, problem.output)} == {float32}
-        return allowed and floats and problem.constant[1] and super().accepts(problem)
+        return allowed and problem.is_float32 and problem.constant[1] and super().accepts(problem)
 
     @classmethod
     def cycles(cls, problem: Problem[O]) -> float:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith.dtypes import Array, float32, int8, int32
-from tensmith.kernels.base import CACHE_LINE
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import Expr
 from tensmith.ops.packed import PackedMatmul
 from tensmith.sym import Dim
-from tensmith.target import Dot
+from tensmith.target import CACHE_LINE, Dot
 
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
 

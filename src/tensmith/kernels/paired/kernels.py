@@ -32,8 +32,7 @@ class _Paired(ConvertsRows[O, C]):
 
     @classmethod
     def accepts(cls, problem: Problem[O]) -> bool:
-        floats = {x.dtype for x in (*problem.inputs, problem.output)} == {float32}
-        return floats and problem.constant[1] and super().accepts(problem)
+        return problem.is_float32 and problem.constant[1] and super().accepts(problem)
 
     @classmethod
     def share(cls, problem: Problem[O]) -> float:
@@ -100,7 +99,10 @@ class PairedConv(_Paired[Conv, ConvConfig], ConvKernel):
 def _share(
     problem: Problem[Any], tile: tuple[int, int], rows: int, columns: int, depth: int, parts: int, reuse: float = 1
 ) -> float:
-    """Of the plain product's cycles. Threads that share one of the `parts` of the rows each convert it."""
+    """The paired product's cycles over the plain one's.
+
+    Threads that share one of the `parts` of the rows each convert it.
+    """
     if rows < _FEWEST_ROWS:
         return math.inf
     target, lanes = problem.target, problem.target.lanes(float32)

@@ -16,7 +16,7 @@ from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import axes_over, flatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array, DType, float32
-from tensmith.kernels.base import CACHE_LINE, Operands, Problem, Scratch, Space, require, spaced_rows
+from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
 from tensmith.kernels.blocking import FP32, PRECISIONS
 from tensmith.kernels.contraction import FLOAT_DOT, Ahead, Tile
 from tensmith.kernels.output import Output
@@ -32,8 +32,9 @@ from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.windows import Conv
 from tensmith.sym import Dim, Shape
+from tensmith.target import CACHE_LINE
 
-_LINE = CACHE_LINE // float32.size
+_LINE = CACHE_LINE // float32.size  # floats in one
 _BLOCKS_AHEAD = 3  # of late weights: enough to cover main memory's latency, and little of L2
 
 
@@ -100,7 +101,10 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
         return image_tiling(shape, config.task_pixels, config.task_width, channels, config.by_pixels, blocks)
 
     def keeps_its_tiles(self) -> bool:
-        """The sums would overflow L2. Each slice of channels transforms the input again, so that must be small."""
+        """A larger part's sums would overflow L2.
+
+        Each tile of channels transforms the input again, so this pays only where the input has few channels.
+        """
         return self.geometry.depth < self.product.width
 
     def needs(self, region: Region) -> Region:

@@ -34,10 +34,6 @@ def _rounded(x: Value, divide: Callable[[Dim, int], Dim], dtype: DType) -> Value
     return ops.reshape(sizes([divide(n, denominator) for n in numerators], dtype=dtype), x.shape)
 
 
-def _truncate(n: Dim, denominator: int) -> Dim:
-    return sym.maximum(n, 0) // denominator - sym.maximum(-n, 0) // denominator
-
-
 @converter("Floor")
 def _floor(node: Node) -> Value:
     return _rounded(node[0], operator.floordiv, node[0].dtype) or ops.floor(node[0])
@@ -62,4 +58,4 @@ def _mod(node: Node) -> Value:
 @converter("Cast", "CastLike")
 def _cast(node: Node) -> Value:
     dtype = node.dtype("to") if node.op_type == "Cast" else node[1].dtype
-    return (_rounded(node[0], _truncate, dtype) if dtype.is_integer else None) or ops.cast(node[0], dtype)
+    return (_rounded(node[0], sym.trunc_div, dtype) if dtype.is_integer else None) or ops.cast(node[0], dtype)

@@ -6,16 +6,18 @@ from functools import partial
 
 import numpy as np
 
+from tensmith.compute.lower import read
 from tensmith.compute.regions import Cut, Region, Tiling, each_index
+from tensmith.compute.tensor import unflatten
 from tensmith.compute.view import View
-from tensmith.dtypes import Array
+from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
 from tensmith.kernels.blocking import shares
 from tensmith.kernels.output import Output
 from tensmith.kernels.sliding import UNROLLED_TAPS, WIDEST, Run, runs, start_totals
 from tensmith.kernels.windowed import WindowedKernel, image_tiling
 from tensmith.loops import expr as e
-from tensmith.loops.builder import Pointer
+from tensmith.loops.builder import Pointer, loop
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.windows import Conv, Pool
@@ -44,8 +46,11 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
     @classmethod
     def accepts(cls, problem: Problem[Conv | Pool]) -> bool:
         op = problem.op
-        one_to_one = isinstance(op, Pool) or (problem.constant[1] and problem.inputs[1].shape[:2] == (op.groups, 1))
-        return one_to_one and op.window.size[-1] <= WIDEST
+        if isinstance(op, Conv):
+            weights = problem.inputs[1]
+            if weights.shape[:2] != (op.groups, 1) or not (problem.constant[1] or weights.dtype == float32):
+                return False
+        return op.window.size[-1] <= WIDEST
 
     @classmethod
     def preference(cls, problem: Problem[Conv | Pool]) -> int:
@@ -90,7 +95,7 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
             rows = np.pad(weights.reshape(len(weights), -1), [(0, -len(weights) % self.lanes), (0, 0)])
             return rows.reshape(-1, self.lanes, rows.shape[1]).swapaxes(1, 2)
 
-        return {1: pack} if isinstance(self.op, Conv) else {}
+        return {1: pack} if isinstance(self.op, Conv) and self.problem.constant[1] else {}
 
     def tiling(self) -> Tiling:
         channels = Cut(self.config.task_channels, self.step)
@@ -101,13 +106,24 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
         dtype, combine = self.problem.output.dtype, self.op.combine if isinstance(self.op, Pool) else "add"
         for start, active in vector_steps(channels.size, self.step):
             channel = channels.start + start
-            accumulate = self._accumulator(source, operands.packed.get(1), channel, active)
+            accumulate = self._accumulator(source, self._weights(operands, channel, active, scratch), channel, active)
             with each_index((images, *lines)) as (image, *line):
                 for first, count in runs(across, self.config.columns):
                     totals = start_totals(count, dtype, self.lanes, combine)
                     accumulate(image, Run(self.op.window, len(line), (*line, first), totals))
                     for i, total in enumerate(totals):
                         output.put((image, channel, *line, first + i), 1, total.get(), active)
+
+    def _weights(self, operands: Operands, channel: Dim, active: Dim, scratch: Scratch) -> Pointer | None:
+        """Where the packed weights start. Of those that a run computes, only this vector of channels is packed."""
+        if isinstance(self.op, Pool) or self.problem.constant[1]:
+            return operands.packed.get(1)
+        window = self.op.window
+        packed = scratch.take(float32, window.taps * self.lanes)
+        with loop(window.taps) as tap:
+            index = (channel, 0, *unflatten(tap, window.size))
+            (packed + tap * self.lanes).store(read(operands.inputs[1], index, 0, self.lanes, active))
+        return packed + -channel * window.taps
 
     def _accumulator(self, source: View, packed: Pointer | None, channel: Dim, active: Dim) -> Accumulator:
         """For one vector of channels. A few weights stay in registers for the whole region."""

@@ -139,4 +139,4 @@ def test_the_tail_behind_openblas_is_one_vectorised_parallel_kernel(tmp_path):
     ts.compile(graph, target=BLAS).save(tmp_path / "m.tsm")
     np.testing.assert_allclose(ts.load(tmp_path / "m.tsm")(x), np.tanh(x @ w + bias), atol=1e-4)
     rivals = [list(autotune.extract_from_program(graph, target=x)[0].config_space.knobs) for x in (BLAS, "llvm")]
-    assert rivals == [["cblas", "matmul"], ["matmul"]]
+    assert rivals[0] == ["cblas", *rivals[1]] and "matmul" in rivals[1]

@@ -178,3 +178,20 @@ def test_children_that_fail_break_nothing(eager_children, monkeypatch, python):
 def test_a_child_ends_when_its_parent_is_gone():
     child = subprocess.run([sys.executable, "-P", llvm_driver.__file__], input=b"", capture_output=True, timeout=300)
     assert (child.returncode, child.stderr) == (0, b"")
+
+
+def test_a_process_that_may_start_no_thread_builds_alone(eager_children, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(objects.Thread, "start", refuse)
+    assert_builds(6)
+
+
+def test_an_interrupted_build_leaves_no_child_or_thread(eager_children):
+    with pytest.raises(KeyboardInterrupt), objects.Batch(HOST) as batch:
+        for number in range(6):
+            batch.add(returning(number))
+        raise KeyboardInterrupt
+    assert batch._children and all(child.returncode is not None for child in batch._children)
+    assert not any(feeder.is_alive() for feeder in batch._feeders)

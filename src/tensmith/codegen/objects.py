@@ -106,12 +106,12 @@ class Batch:
             del self._missing[key]
 
     def _start_child(self) -> None:
-        count = len(self._feeders) + 2  # of processes, with one more
+        count = len(self._children) + 2  # of processes, with one more
         if sys.executable and self._backlog.is_enough_for(count) and count <= min(available_cores(), _MOST_PROCESSES):
-            with suppress(OSError):
+            with suppress(OSError, RuntimeError):  # the system allows no more processes, or no more threads
                 self._children.append(child := _child())
-                self._feeders.append(Thread(target=self._feed, args=(child,)))
-                self._feeders[-1].start()
+                (feeder := Thread(target=self._feed, args=(child,))).start()
+                self._feeders.append(feeder)
 
     def _feed(self, child: subprocess.Popen[bytes]) -> None:
         assert child.stdin and child.stdout

@@ -1,8 +1,9 @@
 """The constants of a model, packed into one block in the order that kernels first read them."""
 
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import Thread
 
 import numpy as np
 
@@ -37,10 +38,7 @@ class Weights:
         self._size = 0
 
     def place(self, value: Value, packing: Packing | None = None) -> Weight:
-        """Where the constant lies in the block, rearranged by `pack`, which may return a view.
-
-        `packing` tells apart the ways of packing one constant.
-        """
+        """Where the constant lies in the block, as it is or rearranged."""
         if (key := (value, packing)) not in self._places:
             array, kind = value.data, (value.type, packing)
             assert array is not None
@@ -54,12 +52,8 @@ class Weights:
 
     def block(self) -> Array:
         """Only once: it lets go of each array that it has copied."""
-        block, count = allocate_weights(self._size), min(available_cores(), _MOST_THREADS, self._size // _FOR_A_THREAD)
-        with ThreadPoolExecutor(max(count, 1)) as threads:  # NumPy releases the GIL
-            others = [threads.submit(self._fill, block) for _ in range(count - 1)]
-            self._fill(block)
-            for other in others:
-                other.result()
+        block = allocate_weights(self._size)
+        _in_threads(min(available_cores(), _MOST_THREADS, self._size // _FOR_A_THREAD), lambda: self._fill(block))
         return block
 
     def _fill(self, block: Array) -> None:
@@ -72,3 +66,24 @@ class Weights:
             np.copyto(block[span].view(array.dtype).reshape(array.shape), array)
             if source.nbytes >= HUGE_PAGE:
                 let_go_of_pages(source)
+
+
+def _in_threads(count: int, work: Callable[[], None]) -> None:
+    """In this thread and any more that start. An executor would refuse all work once the main thread has ended."""
+    failures, helpers = list[Exception](), list[Thread]()
+
+    def attempt() -> None:
+        try:
+            work()
+        except Exception as error:
+            failures.append(error)
+
+    with suppress(RuntimeError):
+        for _ in range(count - 1):
+            (helper := Thread(target=attempt)).start()
+            helpers.append(helper)
+    attempt()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]

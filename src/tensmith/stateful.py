@@ -12,6 +12,7 @@ from tensmith import api, sources, sym
 from tensmith.dtypes import Array
 from tensmith.errors import InputError
 from tensmith.graph import Graph
+from tensmith.graph.collecting import free_graphs
 from tensmith.graph.shapes import Shapes
 from tensmith.passes.growth import Growth, grow_in_place
 from tensmith.runtime import checks
@@ -48,6 +49,8 @@ class StatefulModel:
         self._tied = {spec.name: spec for spec in graph.input_specs if spec.name in tied}
         graph, self._growths = grow_in_place(graph, self.ties)
         self._model = api.compile(graph, **options)
+        del graph
+        free_graphs(self._model.artifact.weights.size)
         self._families: dict[Growth, list[str]] = {}  # the inputs that grow in step
         for name, growth in self._growths.items():
             self._families.setdefault(growth, []).append(name)

@@ -1,7 +1,10 @@
 """Large weights are read where they lie in the file."""
 
+import errno
 import gc
 import tracemalloc
+from copy import deepcopy
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +17,7 @@ import tensmith as ts
 from tensmith.frontends.onnx import import_onnx, read_onnx
 from tensmith.frontends.onnx.parsing import parse_model
 from tensmith.frontends.onnx.tensors import TensorReader
+from tensmith.runtime.memory import FileMap
 
 COUNT = 20_000
 WEIGHTS = {"w": floats(COUNT), "small": floats(1), "b": floats(COUNT, seed=1), "unused": np.arange(COUNT) > 5}
@@ -63,11 +67,13 @@ KEEPERS = {
 }
 
 
+@pytest.mark.parametrize("external", [False, True])
 @pytest.mark.parametrize(("proto", "keep"), KEEPERS.values(), ids=KEEPERS)
-def test_what_is_kept_outlives_the_file(tmp_path, proto, keep):
-    onnx.save(proto, path := tmp_path / "m.onnx")
+def test_what_is_kept_outlives_the_files(tmp_path, proto, keep, external):
+    onnx.save(deepcopy(proto), path := tmp_path / "m.onnx", save_as_external_data=external)
     run = keep(path)
-    path.write_bytes(b"")
+    for file in tmp_path.iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
     np.testing.assert_allclose(run(), EXPECTED, atol=1e-5)
 
 
@@ -83,3 +89,20 @@ def test_a_session_makes_no_copy_of_the_weights_but_its_own(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < large.nbytes and gc.get_threshold() == threshold
+
+
+def test_pages_that_are_locked_in_memory_break_nothing(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(FileMap, "madvise", refuse)
+    large = floats(1 << 20)
+    onnx.save(scaling(weights={"w": large, "b": large}), path := tmp_path / "m.onnx")
+    np.testing.assert_array_equal(ts.compile(path)(np.ones_like(large)), 2 * large)
+
+
+def test_a_stateful_model_lets_go_of_its_file(tmp_path):
+    large = np.ones(1 << 22, np.float32)
+    onnx.save(scaling(weights={"w": large, "b": large}), path := tmp_path / "m.onnx")
+    stateful = ts.StatefulModel(path, {"y": "x"})
+    assert stateful.ties and str(path) not in Path("/proc/self/maps").read_text()

@@ -1,6 +1,7 @@
 """Arrays as generated code sees them."""
 
 import mmap
+from contextlib import suppress
 from ctypes import c_int64
 
 import numpy as np
@@ -47,7 +48,8 @@ def let_go_of_pages(array: Array) -> None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if isinstance(owner, FileMap):
-        owner.madvise(mmap.MADV_DONTNEED)
+        with suppress(OSError):  # a process that has locked its memory keeps them
+            owner.madvise(mmap.MADV_DONTNEED)
 
 
 def page_aligned(weights: Array) -> Array:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,14 +31,22 @@ class OnnxFile:
     model: ModelProto
     path: Path | None = None
     contents: memoryview = field(default_factory=lambda: memoryview(b""))
+    copies: Mapping[str, memoryview] = field(default_factory=dict)  # of the files of weights beside it
 
     def private(self) -> OnnxFile:
-        """A copy to keep, which stays as it is if the caller goes on to change their file or their ModelProto."""
+        """A copy to keep, which stays as it is if the caller goes on to change their files or their ModelProto."""
         (model := ModelProto()).CopyFrom(self.model)
-        is_mapped = isinstance(self.contents.obj, FileMap)
-        return OnnxFile(model, self.path, np.array(self.contents).data.toreadonly() if is_mapped else self.contents)
+        copies = {}
+        for location in _locations(model) if self.path else ():
+            with suppress(ModelError):  # it is raised again if the tensor is ever read
+                copies[location] = _unmapped(self.beside(location))
+        return OnnxFile(model, self.path, _unmapped(self.contents), copies)
 
-    def data_file(self, location: str) -> Path:
+    def beside(self, location: str) -> memoryview:
+        """The bytes of a file of weights."""
+        return self.copies[location] if location in self.copies else map_file(self._data_file(location))
+
+    def _data_file(self, location: str) -> Path:
         """A model must not be able to read whatever it likes into its outputs, so it is kept to its own folder."""
         if self.path is None:
             raise ModelError(f"the weights are in the file {location!r}: give the model's path, so that it is found")
@@ -78,6 +88,21 @@ def map_file(path: Path) -> memoryview:
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`")
     return data
+
+
+def _locations(model: ModelProto) -> set[str]:
+    """The files that its tensors name, in subgraphs and functions too."""
+    tensors = list(model.graph.initializer)
+    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node]
+    for attribute in (attribute for node in nodes for attribute in node.attribute):  # `nodes` grows meanwhile
+        tensors += [attribute.t, *attribute.g.initializer]
+        nodes += attribute.g.node
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str)}
+
+
+def _unmapped(data: memoryview) -> memoryview:
+    return np.array(data).data.toreadonly() if isinstance(data.obj, FileMap) else data
 
 
 def _parse(data: memoryview, name: str, path: Path | None = None) -> OnnxFile:

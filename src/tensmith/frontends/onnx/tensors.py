@@ -1,6 +1,7 @@
 """ONNX's element types and stored tensors."""
 
 import math
+from functools import cache
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -8,7 +9,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tensmith import dtypes
 from tensmith.dtypes import Array, DType
 from tensmith.errors import ModelError, UnsupportedError
-from tensmith.frontends.onnx.files import OnnxFile, map_file
+from tensmith.frontends.onnx.files import OnnxFile
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.parsing import OWN_FILE
 from tensmith.graph import TensorType
@@ -40,8 +41,7 @@ class TensorReader:
     """Gives a model's tensors as arrays. Large ones are views of the files that hold them."""
 
     def __init__(self, file: OnnxFile) -> None:
-        self._file = file
-        self._mapped: dict[str, memoryview] = {}
+        self._file, self._beside = file, cache(file.beside)
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         stored = tensor if isinstance(tensor, TensorProto) else tensor.values
@@ -76,11 +76,6 @@ class TensorReader:
         if offset + count * dtype.size > len(data):
             raise ModelError(f"the weights file {location!r} is truncated: download or export it again")
         return np.frombuffer(data, dtype.numpy, count, offset).reshape(shape)
-
-    def _beside(self, location: str) -> memoryview:
-        if location not in self._mapped:
-            self._mapped[location] = map_file(self._file.data_file(location))
-        return self._mapped[location]
 
     def _dense(self, tensor: SparseTensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         if math.prod(shape) > _MOST_SPARSE:

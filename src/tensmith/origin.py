@@ -5,6 +5,7 @@ import time
 
 _FOLDER = os.path.dirname(__file__)  # noqa: PTH120 (pathlib is slow to import)
 _IMPORTED_NS = time.time_ns()
+_IMPORTED_FOLDER = os.path.isdir(_FOLDER) and os.stat(_FOLDER)  # noqa: PTH112, PTH116
 _CLOCK_LAG_NS = 20_000_000  # files get their times from a coarser clock
 
 
@@ -20,6 +21,8 @@ def source_digest() -> bytes | None:
             digest.update(path.name.encode() + b"\0" + path.read_bytes() + b"\0")
             if path.stat().st_ctime_ns > _IMPORTED_NS - _CLOCK_LAG_NS:
                 return None
+        # A link that is turned to another release, or a folder that is moved into place, changes no file's times.
+        is_same = _IMPORTED_FOLDER and os.path.samestat(_IMPORTED_FOLDER, Path(_FOLDER).stat())
     except OSError:
         return None
-    return digest.digest() if paths else None
+    return digest.digest() if paths and is_same else None

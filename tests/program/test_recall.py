@@ -14,6 +14,8 @@ from onnx_text import floats
 
 import tensmith as ts
 from tensmith import compiler, ops
+from tensmith.compute.tensor import Tensor
+from tensmith.kernels.generic import generic_launch
 from tensmith.ops.elementwise import elementwise
 from tensmith.program import recall, tasks
 
@@ -81,3 +83,33 @@ def test_the_digest_follows_the_source_and_distrusts_a_change_since_the_import(t
 
     assert "None" != digest("a") == digest("a") != digest("b")
     assert digest("a", then="open('kernel.py', 'w').write('b')") == "None"
+
+
+def test_the_digest_distrusts_a_folder_that_was_swapped_since_the_import(tmp_path):
+    for release in ("current", "next"):
+        (tmp_path / release).mkdir()
+        shutil.copy(Path(ts.__file__).with_name("origin.py"), tmp_path / release)
+    time.sleep(0.05)
+    swap = "os.rename('current', 'last'); os.rename('next', 'current')"
+    code = f"import os; from current.origin import source_digest as d; assert d(); {swap}; print(d())"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "None\n"
+
+
+def test_an_override_of_the_generic_schedule_neither_reads_nor_writes_traces(traces, monkeypatch):
+    def doubling(tensor, output, target, work):
+        return usual(Tensor(tensor.shape, tensor.dtype, lambda index: 2 * tensor[index]), output, target, work)
+
+    graph, x, usual = traced(ops.neg, x=(5,)), floats(5), generic_launch.for_target(HOST)
+    for overrides, expected in [({"cpu": doubling}, -2 * x), ({}, -x)] * 2:
+        monkeypatch.setattr(generic_launch, "_overrides", overrides)
+        np.testing.assert_array_equal(ts.compile(graph)(x), expected)
+
+
+@pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[::-1]])
+def test_a_damaged_trace_is_made_again(traces, tmp_path, damage):
+    graph, x = traced(ops.neg, x=(5,)), floats(5)
+    ts.compile(graph)
+    (path,) = (tmp_path / "traces").glob("*/*")
+    path.write_bytes(damage(path.read_bytes()))
+    np.testing.assert_array_equal(ts.compile(graph)(x), -x)
+    assert len(traces) == 2

@@ -9,6 +9,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from functools import cache
@@ -22,6 +23,7 @@ from tensmith.codegen.cache import KernelCache, cache_folder
 from tensmith.codegen.llvm_text import global_name
 from tensmith.codegen.objects import Batch, compiler_digest
 from tensmith.dtypes import DType
+from tensmith.kernels.generic import generic_launch
 from tensmith.loops.external import externals_in
 from tensmith.loops.ir import Function
 from tensmith.ops.elementwise import Function as ScalarFunction
@@ -44,7 +46,8 @@ class CompilingStore(KernelStore):
         self.externals: dict[External, None] = {}
         self._target, self._batch = target, batch
         self._cache = KernelCache(cache_folder() / "traces", SIZE_LIMIT)
-        self._setting = _compiler() and _compiler() + repr(target.to_json()).encode()
+        is_own = generic_launch.for_target(target).__module__.startswith(_OWN)  # any kernel may call an override of it
+        self._setting = _compiler() + repr(target.to_json()).encode() if _compiler() and is_own else None
 
     def obtain(self, description: object, trace: Callable[[], tuple[Traced, Sequence[Function]]]) -> Traced:
         symbols: list[Symbol] = []
@@ -64,11 +67,10 @@ class CompilingStore(KernelStore):
         return traced
 
     def _key(self, description: object, symbols: list[Symbol]) -> str | None:
-        try:
-            text = repr(_spelled(description, symbols))
-        except (_ForeignError, pickle.PicklingError):
-            return None
-        return hashlib.sha256(self._setting + text.encode()).hexdigest() if self._setting else None
+        if self._setting:
+            with suppress(_ForeignError):
+                return hashlib.sha256(self._setting + repr(_spelled(description, symbols)).encode()).hexdigest()
+        return None
 
 
 def _named_by_code(function: Function, target: Target) -> tuple[str, str]:
@@ -119,7 +121,7 @@ def _name(x: object) -> bytes:
     """Pickle refuses a class or function that is not the one found under its name."""
     try:
         return pickle.dumps(x)
-    except AttributeError:
+    except (AttributeError, pickle.PicklingError):
         raise _ForeignError from None
 
 

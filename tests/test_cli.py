@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -179,3 +180,12 @@ def test_help_needs_no_compiler():
     result = subprocess.run([sys.executable, "-X", "importtime", "-m", "tensmith", "--help"], capture_output=True)
     assert result.returncode == 0 and b"inspect" in result.stdout
     assert b"numpy" not in result.stderr
+
+
+def test_a_letter_that_the_locale_lacks_is_escaped():
+    machine = {"cpu": "café", "architecture": "x86_64", "vector_bytes": 64, "threads": 2}
+    verdict = {"tensmith": 1, "kind": "verdict", "graph": "0", "sizes": [{}], "machine": machine, "choices": []}
+    times = {"untuned_seconds": 1.0, "tuned_seconds": 1.0, "timestamp": 1}
+    Path("log.jsonl").write_bytes(json.dumps(verdict | times, ensure_ascii=False).encode() + b"\n")
+    command = [sys.executable, "-m", "tensmith", "records", "show", "log.jsonl"]
+    assert rb"caf\xe9" in subprocess.check_output(command, env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"})

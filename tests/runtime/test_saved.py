@@ -256,4 +256,5 @@ def test_the_commands_write_and_take_a_saved_model(tmp_path, monkeypatch, capsys
     assert "median" in tensmith("bench", "net.tsm", "--seconds", "0")
     for command in ["compile net.tsm", "tune net.tsm", "inspect net.tsm --show asm", "bench net.tsm --shape x=1x16"]:
         assert "compiled already" in tensmith(*command.split(), status=1)
+    assert "give --shape to" in tensmith("inspect", "net.tsm", "--shape", "x=1x16", status=1)
     assert "must end in .tsm" in tensmith("compile", "net.onnx", "-o", "net.onnx", status=1)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -38,6 +39,8 @@ def _options(version: Annotated[bool, Option("--version", help="Print the versio
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a name
     try:
         app(arguments, prog_name="tensmith")
     except TensmithError as error:

@@ -34,6 +34,7 @@ def inspect(
     Without --show it compiles nothing, and fails if the model is not supported.
     """
     if options.is_saved(model) and show is None:
+        options.refuse_build_options(model, shape, precision, records, bundled)
         _describe_saved(model, as_json)
         return
     from tensmith import api, compiler, sources
@@ -44,7 +45,7 @@ def inspect(
     if show is None:
         _describe(model, shapes, as_json)
         return
-    graph = compiler.prepare(sources.load_graph(model, shapes), machine)
+    graph = compiler.prepare(sources.load_graph(sources.opened(model), shapes), machine)
     with bundled_records(bundled), applying(records, explain=show == "plan"):
         plan = make_plan(graph, machine)
     text = compiler.show(graph, plan, show).expandtabs()
@@ -68,10 +69,10 @@ def _describe_saved(model: str, as_json: bool) -> None:
 
 
 def _describe(model: str, shapes: Shapes, as_json: bool) -> None:
-    from tensmith.sources import load_graph
+    from tensmith.sources import load_graph, opened
 
     try:
-        graph = load_graph(model, shapes)
+        graph = load_graph(opened(model), shapes)
     except OpenInputError as error:
         reason = f"it is compiled when it runs, for the inputs that it meets: {error}"
         report(as_json, {"supported": True, "reason": reason}, f"The model is supported, but {reason}")

@@ -55,11 +55,18 @@ def open_model(
         with applying(records, explain):
             shapes = parse_shapes(shape)
             return ts.compile(model, shapes, target=target, threads=threads, precision=precision, bundled=bundled)
+    refuse_build_options(model, shape, precision, records, bundled)
+    return ts.load(model, threads, target=target)
+
+
+def refuse_build_options(
+    model: str, shape: list[str] | None, precision: str, records: list[Path] | None, bundled: bool
+) -> None:
+    """For a saved model, on which they would have no effect."""
     given = {"--shape": shape, "--precision": precision != "fp32", "--records": records, "--no-bundled": not bundled}
     for option, is_given in given.items():
         if is_given:
             raise InputError(f"{model} is compiled already: give {option} to `tensmith compile`")
-    return ts.load(model, threads, target=target)
 
 
 def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:

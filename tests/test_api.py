@@ -193,3 +193,9 @@ def test_shapes_and_examples_of_the_wrong_kind_are_refused(model):
     for options in [{"shapes": {name: (np.arange(2), 16)}}, {"example_inputs": {name: [[1], [1, 2]]}}]:
         with pytest.raises(ts.InputError):
             ts.compile(classifier(), **options)
+
+
+@pytest.mark.parametrize("outputs", [None, ["scores"]])
+def test_a_call_like_onnx_runtimes_is_explained(model, outputs):
+    with pytest.raises(ts.InputError, match=r"call run\(inputs\), or use ts.InferenceSession"):
+        model.run(outputs, {"x": X})

@@ -31,7 +31,10 @@ def _quoted(names: Iterable[object]) -> str:
 def check_names(specs: Sequence[TensorSpec], feeds: object) -> None:
     names = [spec.name for spec in specs]
     if not isinstance(feeds, Mapping):
-        raise InputError(f"inputs are given as a dict by name ({_quoted(names)}), not as {type(feeds).__name__}")
+        problem = f"inputs are given as a dict by name ({_quoted(names)}), not as {type(feeds).__name__}"
+        if feeds is None or (isinstance(feeds, list) and all(isinstance(name, str) for name in feeds)):
+            problem += ": call run(inputs), or use ts.InferenceSession for ONNX Runtime's run(output_names, inputs)"
+        raise InputError(problem)
     if feeds.keys() != (known := set(names)):
         problems = [f"input {name!r} is missing" for name in names if name not in feeds]
         problems += [f"there is no input {name!r}" for name in feeds if name not in known]

@@ -159,6 +159,8 @@ class Executable:
         return results
 
     def _run_into(self, feeds: Feeds, out: Out) -> list[Array]:
+        if type(feeds) is not dict:  # before `out`, which holds the inputs in a call like ONNX Runtime's
+            checks.check_names(self.artifact.inputs, feeds)
         destinations = checks.as_destinations(self.artifact.outputs, out)
         call = self._prepare(feeds, destinations)
         checks.check_apart(self.artifact, feeds, destinations)

@@ -95,6 +95,14 @@ def products():
     for rows in (1, 4, 12, 100):
         yield Case("Gemm", (rows, 384), (20000, 384), transB=1)
     yield Case("Gemm", (700, 300), (700, 500), transA=1)
+    yield Case("Gemm", (16, 4096), (1024, 4096), transB=1)
+    yield from (Case("MatMul", (m, k), (k, n)) for m, k, n in [(32, 20000, 32), (1000, 7, 1000), (2000, 1, 2000)])
+    yield Case("MatMul", Fed("float64", (256, 256)), Fed("float64", (256, 256)))
+    for rows in (1, 128):
+        yield Case("MatMulInteger", Fed("uint8", (rows, 1024)), Fed("int8", (1024, 1024)))
+        yield Case("MatMulInteger", Fed("uint8", (rows, 1024)), Fed("int8", (1024, 1024)).make())
+    for queries, keys in [(1, 2048), (5, 2048), (49, 49), (512, 512)]:
+        yield Case("Attention", (1, 8, queries, 64), (1, 8, keys, 64), (1, 8, keys, 64), is_causal=int(queries == keys))
     yield Case("Einsum", (8, 100, 64), (8, 120, 64), equation="bid,bjd->bij")
 
 
@@ -111,11 +119,18 @@ def windows():
     yield Case("Conv", (1, 1, 48000), weights(64, 1, 10), strides=[5])
     yield Case("Conv", (1, 80, 1001), weights(192, 80, 7), dilations=[3])
     yield Case("Conv", (1, 16, 16, 32, 32), weights(16, 16, 3, 3, 3), pads=[1] * 6)
+    yield Case("Conv", (1, 32, 24000), weights(1, 32, 7))
+    yield Case("Conv", (1, 192, 14, 14), weights(192, 1, 7, 7), pads=[3] * 4, group=192)
+    yield Case("Conv", (1, 3, 224, 224), weights(768, 3, 16, 16), strides=[16, 16])
+    yield Case("Conv", (1, 256, 14, 14), (256, 256, 3, 3), pads=[1] * 4)
+    yield Case("ConvTranspose", (1, 128, 16, 16), (128, 64, 4, 4), strides=[2, 2])
     yield Case("ConvTranspose", (1, 64, 64, 64), weights(64, 32, 4, 4), strides=[2, 2], pads=[1] * 4)
     for op in ("MaxPool", "AveragePool"):
         yield Case(op, (8, 3, 224, 224), kernel_shape=[2, 2], strides=[2, 2])
         yield Case(op, (1, 64, 111, 113), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
         yield Case(op, (1, 256, 20, 20), kernel_shape=[5, 5], pads=[2] * 4)
+        yield Case(op, (1, 64, 128, 128), kernel_shape=[16, 16], strides=[16, 16])
+        yield Case(op, (16, 256, 13, 13), kernel_shape=[3, 3], strides=[2, 2])
     yield Case("GlobalAveragePool", (1, 2048, 7, 7))
 
 

@@ -63,6 +63,21 @@ def test_large_tensors(shape, target):
     np.testing.assert_allclose(shares, np.exp(log_softmax(x, -1)), rtol=2e-5)
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (100, 40)])
+def test_a_softmax_along_an_axis_that_was_expanded(shape):
+    graph = traced(lambda x: ops.softmax(ops.expand(x, shape)), x=(shape[0], 1))
+    x = np.random.default_rng(0).standard_normal((shape[0], 1), np.float32)
+    (y,) = run_guarded(compiler.compile_graph(graph, RUNNABLE[0]), {"x": x})
+    np.testing.assert_allclose(y, np.full(shape, 1 / shape[1]), rtol=1e-6)
+
+
+def test_a_softmax_beside_a_streamed_reduction():
+    x, y = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(8, 2048), (40, 8, 2048)])
+    graph = traced(lambda x, y: ops.add(ops.softmax(x), ops.reduce("max", y, [0], False)), x=x.shape, y=y.shape)
+    (result,) = run_guarded(compiler.compile_graph(graph, RUNNABLE[0]), {"x": x, "y": y})
+    np.testing.assert_allclose(result, np.exp(log_softmax(x.astype(np.float64), -1)) + y.max(0), rtol=1e-6)
+
+
 @pytest.mark.parametrize("shape", [(20, 21), (2, 300)])
 def test_a_float16_softmax_rounds_once(shape):
     x = np.random.default_rng(0).standard_normal(shape).astype(np.float16)

@@ -134,10 +134,10 @@ def _is_over(formula: Formula, x: Reduce, axis: Symbol) -> bool:
 
 
 def repeated_terms(formula: Formula, axis: Symbol) -> tuple[Reduce, Expr] | None:
-    """A reduction over a row with costly terms, and the part of the result that is its term at `axis` again."""
+    """A reduction whose costly terms differ along a row, and the part of the result that repeats its term at `axis`."""
     outer = list(postorder(formula.root))
     for x in formula.reductions:
-        if _is_costly(x.body) and x in outer and _is_over(formula, x, axis):
+        if _is_costly(x.body) and x in outer and _is_over(formula, x, axis) and x.axes[0] in formula.uses[x.body]:
             form = _forms(formula, x.axes[0], axis)
             if again := [y for y in outer if form[y] == form[x.body]]:
                 return x, again[0]

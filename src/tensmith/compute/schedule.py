@@ -60,7 +60,8 @@ class Schedule:
             self._fold = None
         self._runs = runs
         self._blocks = RowBlocks.find(formula, self.order, self.along, lanes) if runs else None
-        self._repeated = repeated_terms(formula, self.along) if self.along and formula.reductions else None
+        # Terms are kept for a whole row, so no reduction may still be running while the lanes pass along it.
+        self._repeated = repeated_terms(formula, self.along) if self.along and self.along not in self.reduced else None
 
     def cost(self) -> float:
         return self._fold.cost() if self._fold else self._cost(self.along)

@@ -7,9 +7,10 @@ import tensmith as ts
 from tensmith import ops
 from tensmith.graph import GraphBuilder, constant
 from tensmith.kernels.paired import PairedMatmul
+from tensmith.kernels.paired.balance import balance
 
 ROWS, DEPTH, COLUMNS = 28, 601, 192
-FIFTH = np.arange(DEPTH) == 4
+FIFTH, FIRST_NINE, FIRST_COLUMN = np.arange(DEPTH) == 4, np.arange(DEPTH) < 9, np.arange(COLUMNS) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,10 @@ OPERANDS = {
     "columns of any size": lambda x, w: (x, w * decades(COLUMNS, 25)),
     "features in any unit": lambda x, w: (x * decades(DEPTH, 9), w / decades(DEPTH, 9)[:, None]),
     "an ignored feature": lambda x, w: (x + 1e30 * FIFTH, w * ~FIFTH[:, None]),
+    "an ignored sentinel": lambda x, w: (x / 100 + 3e38 * FIFTH, w * ~FIFTH[:, None]),
+    "a feature that some ignore": lambda x, w: (x + 1e9 * FIFTH, w * ~np.outer(FIFTH, np.arange(COLUMNS) < 9)),
+    "a column with fewer features": lambda x, w: (x * 1e5**FIRST_NINE, w * ~np.outer(FIRST_NINE, FIRST_COLUMN)),
+    "a switch for one column": lambda x, w: (x * ~FIFTH, w - 1e9 * np.outer(FIFTH, FIRST_COLUMN)),
     "a filter bank": lambda x, w: (abs(x) * np.logspace(8, -8, DEPTH), np.eye(COLUMNS).repeat(4, 0)[:DEPTH]),
     "huge weights": lambda x, w: (x * 1e-6, w * 3e37),
 }
@@ -55,10 +60,21 @@ def test_errors_are_small_beside_the_terms_of_each_sum(name):
     assert (abs(product(x, weights) - x @ weights) <= 5e-6 * size).all()
 
 
-def test_small_whole_numbers_and_zeros_are_exact():
+def test_a_table_of_whole_numbers_is_looked_up_exactly():
+    table = np.random.default_rng(0).integers(1, 50_000, (DEPTH, COLUMNS))
+    np.testing.assert_array_equal(product(np.eye(ROWS, DEPTH), table), table[:ROWS])
+
+
+def test_short_numbers_and_zeros_are_exact():
     x, weights = (np.rint(4 * each) + 0.5 for each in normal())
     x[3], weights[:, 5] = 0, 0
     np.testing.assert_array_equal(product(x, weights), x @ weights)
+
+
+def test_dense_weights_are_paired_despite_dead_features_and_stray_zeros():
+    weights = normal()[1]
+    weights[7] = weights[:, 5] = weights[[1, 2, 3], [9, 9, 80]] = 0
+    assert balance(weights[None]).pairable
 
 
 @pytest.mark.parametrize("spoiled", [0, 1], ids=["rows", "weights"])

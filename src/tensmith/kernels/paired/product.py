@@ -88,8 +88,8 @@ class PairedProduct(ConvertingProduct):
         as_it_is = e.is_nan(ends[1])
         exponent = e.select(as_it_is, 0, half - _BIAS // 2)
         factor, scale = (e.bitcast(_BIAS + n << _FRACTION_BITS, float32) for n in (-exponent, exponent))
-        for start, x in self._vectors(row):
-            (into + start).store(x * factor * (factors + start).load(self._run))
+        for start, x in self._vectors(row):  # `x * factor` could overflow where the weights are zero or tiny
+            (into + start).store(x * (factor * (factors + start).load(self._run)))
         for start in range(-(-self._length // self._run) * self._run, self._written, self._run):
             (into + start).store(e.const(0, float32, self._run))
         into[self._written], into[self._written + 1] = products * factor * factor, scale

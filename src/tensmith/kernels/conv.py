@@ -15,6 +15,7 @@ from tensmith.compute.view import Layout, View, index_of
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Launch, Operands, Problem, Scratch, Space, require
 from tensmith.kernels.blocking import (
+    Split,
     dot_for,
     precision_of,
     register_space,
@@ -33,6 +34,7 @@ from tensmith.loops.expr import operands as operands_of
 from tensmith.ops.windows import Conv, Window
 from tensmith.sym import Dim, Shape
 
+_REPAY_PACKING = 1024  # pixels
 _TALLEST_SCATTERED = 8  # rows that each need a register for their address
 _FEW_PIXELS, _JOINED_PIXELS = 16, 256
 
@@ -83,21 +85,30 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         precision = precision_of(problem, cls.precision)
         tile = (rows, vectors * lanes)
         split = split_product(target, pixels, columns, depth, window.taps, tile, precision.size, cls.paired)
-        width = problem.likely(problem.output.shape[-1])
-        staged_row = problem.inputs[0].dtype.size * depth * problem.op.groups * width * window.strides[-1]
-        pieces = -(-staged_row * (window.reach[0] + 1) // (target.l2 // 2)) if problem.output.rank > 3 else 1
-        task_width = max(-(-width // pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
-        halo = window.reach[0] // window.strides[0] * (task_width or width if problem.output.rank > 3 else 1)
-        task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
-        if problem.output.rank > 3 and pixels <= task_pixels * target.cores:  # cut in whole lines, and no more often
-            task_pixels += -task_pixels % (task_width or width)
-        if _joins_images(problem) and task_pixels >= pixels:
-            row = problem.inputs[0].dtype.size * depth * problem.op.groups * int(np.prod(window.strides))
-            task_pixels = max(task_pixels, min(_JOINED_PIXELS, target.l2 // 2 // row))
+        if not problem.constant[1] and pixels <= _REPAY_PACKING and columns >= target.cores * tile[1]:
+            split = Split(pixels, tile[1], False)  # or each thread would pack all the weights
         unroll = depth if depth <= 4 else 2
         block = precision.depth_block(target, depth, window.taps, vectors * lanes)
         channels = split.columns if problem.op.groups == 1 else max(columns, 4 * lanes)
-        return ConvConfig(rows, vectors, block, unroll, True, wrap, task_pixels, task_width, channels, split.by_rows)
+        return ConvConfig(rows, vectors, block, unroll, True, wrap, *cls._task(problem, split), channels, split.by_rows)
+
+    @classmethod
+    def _task(cls, problem: Problem[Conv], split: Split) -> tuple[int, int]:
+        """Its pixels and its width. Its staged input has to fit in L2, and its halo to be a small part of that."""
+        target, window, (pixels, _, depth, _) = problem.target, problem.op.window, cls._sizes(problem)
+        width, has_lines = problem.likely(problem.output.shape[-1]), problem.output.rank > 3
+        pixel_bytes = problem.inputs[0].dtype.size * depth * problem.op.groups
+        staged = pixel_bytes * width * window.strides[-1] * (window.reach[0] + 1)
+        pieces = -(-staged // (target.l2 // 2)) if has_lines else 1
+        task_width = max(-(-width // pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
+        halo = window.reach[0] // window.strides[0] * (task_width or width if has_lines else 1)
+        task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
+        if has_lines and pixels <= task_pixels * target.cores:  # cut in whole lines, and no more often
+            task_pixels += -task_pixels % (task_width or width)
+        if _joins_images(problem) and task_pixels >= pixels:
+            in_cache = target.l2 // 2 // (pixel_bytes * int(np.prod(window.strides)))
+            task_pixels = max(task_pixels, min(_JOINED_PIXELS, in_cache))
+        return task_pixels, task_width
 
     @classmethod
     def _tile(cls, problem: Problem[Conv], pixels: int, vectors: int) -> tuple[tuple[int, int], bool]:

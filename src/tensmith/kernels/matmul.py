@@ -63,9 +63,13 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
 
     @classmethod
     def preference(cls, problem: Problem[Matmul]) -> int:
-        """With almost no columns the lanes are better spent on the sum, as the generic kernel spends them."""
-        columns = problem.output.shape[-1]
-        return -1 if isinstance(columns, int) and columns <= 2 else 1
+        """With almost no columns the lanes are better spent on the sum, as the generic kernel spends them.
+
+        That also reads run-time integers where they lie, and one row does not repay interleaving them.
+        """
+        rows, columns = problem.output.shape[-2:]
+        interleaves_once = rows == 1 and not problem.constant[1] and dot_for(problem).depth > 1
+        return -1 if interleaves_once or (isinstance(columns, int) and columns <= 2) else 1
 
     @staticmethod
     def _sizes(problem: Problem[Matmul]) -> tuple[int, int, int, int]:

@@ -27,7 +27,7 @@ class Fold:
 
     @classmethod
     def find(cls, formula: Formula, order: Sequence[Symbol], region: Region, offset: Dim, lanes: int) -> Fold | None:
-        """If the results of those lanes lie side by side, at `offset`."""
+        """A fold of the last two axes, if two rows fit in a vector and lie side by side in the output at `offset`."""
         real = [axis for axis in order if formula.length(axis) != 1]
         if len(real) < 2 or formula.reductions or any(isinstance(x, Guard) for x in formula.nodes):
             return None

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
-from operator import and_
 
 from tensmith import sym
 from tensmith.compute.formula import Formula
@@ -14,7 +12,7 @@ from tensmith.compute.schedule import Schedule, axes_by_spacing
 from tensmith.compute.tensor import Guard, Tensor, axes_over, lookups_in
 from tensmith.compute.view import View
 from tensmith.loops.builder import when
-from tensmith.loops.expr import Apply, as_dim, less, postorder
+from tensmith.loops.expr import Apply, all_of, as_dim, less, postorder
 from tensmith.sym import Dim, Shape
 
 _SPARE_COST = 64  # instructions that the pieces may repeat, since each has its own code
@@ -114,11 +112,11 @@ class Piecewise:
             output = View(self.output.base, tensor.shape, axes, self.output.offset_of(_moved(axes, box)))
             part = tuple(map(_overlap, region, box))
             schedule = Schedule(tensor, output, self.lanes, part)
-            with when(reduce(and_, (less(0, span.size) for span in part))):
+            with when(all_of(less(0, span.size) for span in part)):
                 schedule.compute(schedule.region)
 
 
 def _overlap(tile: Span, box: Span) -> Span:
-    """Counted from the start of the box."""
+    """The part of the tile that lies in the box, counted from the box's start. Its size may be negative."""
     start = sym.maximum(tile.start - box.start, 0)
     return Span(start, sym.minimum(tile.stop - box.start, box.size) - start, sym.minimum(tile.most, box.size))

@@ -23,8 +23,8 @@ from tensmith.loops.vectors import lane_mask, transposed, vector_steps
 from tensmith.sym import Dim, Symbol
 
 _TURNED_RUN = 512  # elements that a task stores side by side, when it transposes
-_AHEAD = 3  # squares
-_LONG = 1 << 16  # an open size of which a waveform's strided convolutions still leave something
+_AHEAD = 3  # how many squares ahead a transposition prefetches its output
+_LONG = 1 << 16  # stands in for an open size; large enough not to reach 0 in a stack of strided convolutions
 _MANY_VECTORS = 32  # of results: enough for several tasks, even at four vectors each
 
 
@@ -53,11 +53,10 @@ class Schedule:
         self.region = self._merged(region)
         self.along = min([None, *reversed(formula.vectorisable(self.order))], key=self._cost)
         self.across, self.turned = self._transposition(self.along)
-        self._fold = Fold.find(formula, self.order, self.region, self.offset, lanes)
-        if self._fold and self._fold.cost() < self._cost(self.along):
+        fold = Fold.find(formula, self.order, self.region, self.offset, lanes)
+        self._fold = fold if fold and fold.cost() < self._cost(self.along) else None
+        if self._fold:
             self.along, self.across = self._fold.inner, None
-        else:
-            self._fold = None
         self._runs = runs
         self._blocks = RowBlocks.find(formula, self.order, self.along, lanes) if runs else None
         # Terms are kept for a whole row, so no reduction may still be running while the lanes pass along it.
@@ -125,6 +124,7 @@ class Schedule:
 
     @cached_property
     def _width(self) -> int:
+        """Elements in each step along the lanes. Several vectors hide a reduction's latency."""
         formula, along, lanes = self.formula, self.along, self.native_lanes
         if along is not None and along in self.reduced and not self._blocks:
             many = self._runs and formula.runs(self.reduced.intersection(formula.axes)) >= _MANY_VECTORS * lanes

@@ -44,7 +44,7 @@ class AttentionConfig:
 
 
 def _tile(problem: Problem[Attention], columns: int) -> tuple[int, int]:
-    """For a task's queries."""
+    """The register tile for a product of a task's queries with so many columns."""
     target, queries, granule = problem.target, problem.output.shape[-2], _TASK_QUERIES.granule
     vectors = -(-columns // target.lanes(float32))
     if isinstance(queries, int):
@@ -137,7 +137,7 @@ class _Head:
         return view.at(*self.batch, self.queries.start + row, column)
 
     def _each_vector(self) -> Iterator[Dim]:
-        """Of queries. Lanes past the last one hold garbage, which nothing reads."""
+        """The start of each vector of queries. Lanes past the last query hold garbage, which nothing reads."""
         with loop(sym.ceil_div(self.queries.size, self.lanes)) as vector:
             yield vector * self.lanes
 
@@ -156,7 +156,7 @@ class _Head:
         return self._packed(self.kernel.mixing(self.key_count), self.values)
 
     def _packed(self, product: Product, matrix: Tensor) -> Right:
-        """Once for all of this thread's tasks on the head."""
+        """Packs keys or values into scratch, once for all of this thread's tasks on the head."""
         one_tap = Tensor((1, *matrix.shape), float32, lambda index: matrix[index[1:]])
         return product.staged(one_tap, Span.whole(matrix.shape[1]), self.scratch, *self.batch)
 

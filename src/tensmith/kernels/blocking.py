@@ -13,7 +13,7 @@ from tensmith.target import Dot, Target
 MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores together
 _TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
 _SMALLEST_TASK = 1 << 16  # multiply-adds
-_PAIRED_ROWS = 64
+_PAIRED_ROWS = 64  # the fewest in a task of a paired product
 _ALONE = 1 << 19  # multiply-adds, about 4 µs, that one core does sooner than several can share their data
 _SCALING_STEPS, _MEASURING_CYCLES = 4, 16
 _LONGEST_EXACT_SUM = 1 << 16
@@ -87,7 +87,7 @@ def split_product(
     tasks = max(1, min(target.cores * _TASKS_PER_CORE, rows * columns * depth * taps // _SMALLEST_TASK))
     by_rows = right <= 2 * left + 4 * rows * columns and rows >= tile[0] * target.cores
     if by_rows and right <= target.l2 // 3:
-        if paired:  # it needs weights half as fast again, and short tasks fetch them from L2 for too few rows
+        if paired:  # it reads weights 1.5 times as fast, so each fetch from L2 must serve more rows
             tasks = min(tasks, target.cores * max(1, rows // (_PAIRED_ROWS * target.cores)))
         in_cache = max(tile[0], target.l2 // (3 if paired else 8) // (4 * depth))
         return Split(min(in_cache, max(tile[0], -(-rows // tasks))), columns, True)

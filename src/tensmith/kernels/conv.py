@@ -36,7 +36,7 @@ from tensmith.sym import Dim, Shape
 
 _REPAY_PACKING = 1024  # pixels
 _TALLEST_SCATTERED = 8  # rows that each need a register for their address
-_FEW_PIXELS, _JOINED_PIXELS = 16, 256
+_FEW_PIXELS, _JOINED_PIXELS = 16, 256  # in an image that shares a task with others, and in that task
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig]):
         return super().launches(operands)
 
     def takes_scale(self) -> bool:
-        """Each thread scales a copy of the weights instead, which pays if an image's pixels far outnumber them."""
+        """Whether each thread scales a copy of the weights instead. That pays if pixels far outnumber the columns."""
         pixels = self.problem.likely(sym.product(self.problem.output.shape[2:]))
         return self._can_take_scale() and pixels >= 4 * self.target.cores * self.columns
 
@@ -277,6 +277,6 @@ def _channel_scale(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _position(number: Dim, spans: Region) -> Shape:
-    """The outermost span that is longer than 1 takes no remainder, whose divisor only a run might know."""
+    """`unflatten`, without a remainder for the outermost span that is longer than 1, whose size may be open."""
     single = len(list(takewhile(lambda span: span.size == 1, spans)))
     return (*[0] * single, *unflatten(number, [span.size for span in spans[single:]]))

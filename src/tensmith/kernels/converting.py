@@ -19,11 +19,11 @@ from tensmith.sym import Dim
 class ConvertingProduct(Product):
     @property
     def row_size(self) -> Dim:
-        """Of a converted row."""
+        """The elements that a converted row takes in scratch."""
         raise NotImplementedError
 
     def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Callable[[Pointer, Pointer], None]:
-        """From a row, into its place in scratch. `image` selects the operands' scale, if they have one."""
+        """A function that converts a row into its place in scratch. `image` selects the operands' scale, if any."""
         raise NotImplementedError
 
 
@@ -63,7 +63,7 @@ class ConvertsRows(RegionKernel[O, C]):
         super().compute(region, rows, replace(operands, scale=None), output, scratch)
 
     def _steps(self) -> list[int]:
-        """Between the rows that are read, along each axis."""
+        """The distance between the rows that are read, along each axis. A strided window of one tap skips rows."""
         if not isinstance(self.op, Conv):
             return [1] * self.problem.inputs[0].rank
         window = self.op.window

@@ -25,7 +25,7 @@ from tensmith.kernels.weighing import base_of, in_scratch, largest_of, matrix_of
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
 from tensmith.loops.expr import Expr
-from tensmith.loops.vectors import lane_mask, vector_steps
+from tensmith.loops.vectors import across_rows, lane_mask, vector_steps
 from tensmith.ops.fused_attention import Attention
 from tensmith.sym import Dim, Shape
 from tensmith.target import CACHE_LINE
@@ -35,7 +35,7 @@ _MOST_HEADS = 8  # in a task
 
 
 def decoding(problem: Problem[Attention], operands: Operands, block: int, wanted: Dim) -> Iterator[Launch]:
-    """They have no tasks if `wanted` is 0. `block` is the most keys in a task."""
+    """The two launches, which have no tasks if `wanted` is 0. `block` is the most keys in a task."""
     *batch, queries, channels = problem.output.shape
     keys, group = operands.inputs[1].shape[-1], _sharing_heads(operands.inputs[1:3], problem.output.shape)
     blocks = (*batch, sym.minimum(queries, FEW_QUERIES), sym.ceil_div(keys, block))
@@ -145,11 +145,7 @@ class _Block:
             part = (query + at).load(lanes, mask := lane_mask(active, lanes))
             for row, total in zip(rows, totals, strict=True):
                 total.set(e.fma((row + at).load(lanes, mask), part, total.get()))
-        vectors, even, odd = [total.get() for total in totals], range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-        while len(vectors) > 1:
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            vectors = [e.shuffle(a, b, even) + e.shuffle(a, b, odd) for a, b in pairs]
-        return vectors[0]
+        return across_rows("add", [total.get() for total in totals])
 
 
 def _joined(problem: Problem[Attention], sums: Tensor, largest: Tensor, totals: Tensor) -> Tensor:

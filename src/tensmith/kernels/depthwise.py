@@ -73,7 +73,7 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
 
     @staticmethod
     def _held_weights(problem: Problem[Conv | Pool]) -> int:
-        """All of them, if that leaves registers for enough sums that none waits on itself. Else those of one line."""
+        """How many stay in registers: all, if that leaves room for enough independent sums, and else one line's."""
         window = problem.op.window
         return window.taps if window.taps <= min(UNROLLED_TAPS, problem.target.registers // 3) else window.size[-1]
 
@@ -92,8 +92,9 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
 
     def packing(self) -> Mapping[int, Callable[[Array], Array]]:
         def pack(weights: Array) -> Array:
-            rows = np.pad(weights.reshape(len(weights), -1), [(0, -len(weights) % self.lanes), (0, 0)])
-            return rows.reshape(-1, self.lanes, rows.shape[1]).swapaxes(1, 2)
+            rows = np.pad(weights.reshape(len(weights), -1), [(0, -len(weights) % self.step), (0, 0)])
+            vectors = rows.reshape(-1, self.step, rows.shape[1]).swapaxes(1, 2)
+            return np.pad(vectors, [(0, 0), (0, 0), (0, self.lanes - self.step)])
 
         return {1: pack} if isinstance(self.op, Conv) and self.problem.constant[1] else {}
 

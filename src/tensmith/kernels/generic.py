@@ -16,7 +16,7 @@ from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Scratch, Sp
 from tensmith.sym import Dim
 from tensmith.target import Target
 
-_TASK_WORK = 1 << 15  # about a microsecond, which is what handing a task to another thread costs
+TASK_WORK = 1 << 15  # about a microsecond, which is what handing a task to another thread costs
 _TOO_FEW_TASKS = 4  # to repay moving their data to another core and back
 
 
@@ -47,18 +47,18 @@ class Generic(Kernel[Op, GenericConfig]):
 
     @classmethod
     def default(cls, problem: Problem[Op]) -> GenericConfig:
-        return GenericConfig(_TASK_WORK)
+        return GenericConfig(TASK_WORK)
 
     @classmethod
     def space(cls, problem: Problem[Op]) -> Space:
-        return {"work": [_TASK_WORK // 4, _TASK_WORK, _TASK_WORK * 4, _TASK_WORK * 16]}
+        return {"work": [TASK_WORK // 4, TASK_WORK, TASK_WORK * 4, TASK_WORK * 16]}
 
     def launches(self, operands: Operands) -> Iterator[Launch]:
         result = operands.epilogue(self.op.tensor(self.problem.output, *operands.inputs))
         yield computing(result, operands.outputs[0], self.target, self.config.work)
 
 
-def computing(tensor: Tensor, output: View, target: Target, work: int = _TASK_WORK) -> Launch:
+def computing(tensor: Tensor, output: View, target: Target, work: int = TASK_WORK) -> Launch:
     """The launch that stores every element of `tensor` in `output`."""
     if 0 in tensor.shape:
         return Launch(0, lambda task, scratch: None)

@@ -3,14 +3,11 @@
 A shuffle gives every output lane that input of its own group, so no lane idles and no group meets another's values.
 """
 
-from collections.abc import Callable, Mapping
 from functools import partial
-
-import numpy as np
 
 from tensmith.compute.regions import Span
 from tensmith.compute.view import View
-from tensmith.dtypes import Array, float32
+from tensmith.dtypes import float32
 from tensmith.kernels.base import Problem
 from tensmith.kernels.depthwise import Accumulator, DepthwiseConfig, DepthwiseKernel
 from tensmith.kernels.sliding import WIDEST, Run
@@ -46,14 +43,6 @@ class GroupedKernel(DepthwiseKernel):
     def _held_weights(problem: Problem[Conv | Pool]) -> int:
         return problem.op.window.size[-1]
 
-    def packing(self) -> Mapping[int, Callable[[Array], Array]]:
-        def pack(weights: Array) -> Array:
-            rows = np.pad(weights.reshape(len(weights), -1), [(0, -len(weights) % self.step), (0, 0)])
-            vectors = rows.reshape(-1, self.step, rows.shape[1]).swapaxes(1, 2)
-            return np.pad(vectors, [(0, 0), (0, 0), (0, self.lanes - self.step)])
-
-        return {1: pack}
-
     def input_channels(self, channels: Span) -> Span:
         return Span(*(n // self.outputs * self.inputs for n in (channels.start, channels.size, channels.most)))
 
@@ -77,7 +66,7 @@ class GroupedKernel(DepthwiseKernel):
 
 
 def _group(problem: Problem[Conv | Pool]) -> tuple[int, int]:
-    """Its input and output channels."""
+    """The input and output channels of one group."""
     assert isinstance(problem.op, Conv)
     outputs, inputs = problem.inputs[1].shape[:2]
     assert isinstance(outputs, int) and isinstance(inputs, int)

@@ -19,7 +19,7 @@ from tensmith.target import Dot, Target
 
 _TWO_STEPS = Dot(float32, float32, float32, depth=2)
 _MOST_HALVES = 5  # with more, the lanes that would idle are too few to matter
-_SHORTEST = 32  # sum that repays joining its two parts
+_SHORTEST = 32  # fewer terms or pixels do not repay adding up the two halves
 
 
 class _HalvesProduct(Product):

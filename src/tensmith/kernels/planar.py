@@ -21,12 +21,11 @@ from tensmith.kernels.sliding import WIDEST, Run, runs, start_totals
 from tensmith.kernels.windowed import WindowedKernel, evenly_spaced, image_tiling
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
-from tensmith.loops.vectors import lane_mask, load_strided, vector_steps
+from tensmith.loops.vectors import SHUFFLED_STRIDE, lane_mask, load_strided, vector_steps
 from tensmith.ops.windows import Conv, Pool, Window
 from tensmith.sym import Dim, Shape
 
 _RUN = 8  # rows of outputs in registers
-_SHUFFLED = 4  # the longest stride that is loaded without a gather
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class PlanarKernel(WindowedKernel[Conv | Pool, PlanarConfig]):
         """Where channels would not fill the lanes, or would have to be moved last and back again."""
         lanes, (_, channels, *_, width) = problem.target.lanes(float32), map(problem.likely, problem.output.shape)
         op, stride = problem.op, problem.op.window.strides[-1]
-        fills_lanes = 2 * width > lanes if stride <= _SHUFFLED else isinstance(op, Pool)
+        fills_lanes = 2 * width > lanes if stride <= SHUFFLED_STRIDE else isinstance(op, Pool)
         return fills_lanes and (4 * channels < lanes or problem.row_major)
 
     @classmethod
@@ -96,7 +95,7 @@ class PlanarKernel(WindowedKernel[Conv | Pool, PlanarConfig]):
 
     def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
         window = self.op.window
-        if len(window.size) > 1 and window.strides[-1] <= _SHUFFLED and max(window.size[-2:]) <= WIDEST:
+        if len(window.size) > 1 and window.strides[-1] <= SHUFFLED_STRIDE and max(window.size[-2:]) <= WIDEST:
             self._slide_down(region, source, operands, output)
             return
         batch, channels, *space = source.shape

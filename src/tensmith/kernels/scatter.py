@@ -6,7 +6,7 @@ from tensmith import sym
 from tensmith.compute.lower import read
 from tensmith.dtypes import float32
 from tensmith.kernels.base import Launch, Operands, Scratch
-from tensmith.kernels.generic import computing
+from tensmith.kernels.generic import TASK_WORK, computing
 from tensmith.kernels.rowwise import Rowwise, for_each_row
 from tensmith.loops.builder import index_from, loop
 from tensmith.loops.expr import apply
@@ -39,10 +39,7 @@ class ScatterKernel(Rowwise[Scatter]):
                         apply(self.op.combine, place.load(lanes, mask), value) if self.op.combine else value, mask
                     )
 
-        if self._stays_on_one_core():
-            yield computing(x, output, self.target, work=sym.LARGEST)
-        else:
-            yield computing(x, output, self.target)
+        yield computing(x, output, self.target, sym.LARGEST if self._stays_on_one_core() else TASK_WORK)
         yield for_each_row(sym.ceil_div(width, _STRIP), count * _STRIP // lanes, update_strip)
 
     def _stays_on_one_core(self) -> bool:

@@ -18,12 +18,13 @@ from tensmith.ops.windows import Window
 from tensmith.sym import Dim, Shape
 
 UNROLLED_TAPS = 9  # with more, only the axis of the run is unrolled
-WIDEST = 32  # taps along that axis
+WIDEST = 32  # the most taps along that axis
 
 
 def runs(span: Span, most: int) -> Iterator[tuple[Dim, int]]:
     """(first output, how many): even runs if the span's length is known, else whole ones and then singles."""
-    if len(sym.possible_values(span.size) or range(3)) <= 2:
+    lengths = sym.possible_values(span.size)
+    if lengths and len(lengths) <= 2:
         with loop(Cut(most).count(span)) as number:
             run = Cut(most).piece(span, number)
             yield from ((run.start, count) for count in cases(run.size, range(1, most + 1)))

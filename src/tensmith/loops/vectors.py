@@ -8,7 +8,7 @@ from tensmith.loops.builder import Pointer, loop, when
 from tensmith.loops.expr import FALSE, TRUE, Expr, apply, cast, const, equal, less, select, shuffle, splat
 from tensmith.sym import Dim
 
-_SHUFFLED_STRIDE = 4  # up to here, loading whole vectors and picking lanes beats a gather
+SHUFFLED_STRIDE = 4  # up to here, loading whole vectors and picking lanes beats a gather
 
 
 def lane_mask(active: Dim, lanes: int) -> Expr | None:
@@ -44,7 +44,7 @@ def load_strided(first: Pointer, stride: Dim, lanes: int, mask: Expr | None) -> 
     if sym.interval(stride) == (0, 1):  # an operand that may or may not be broadcast
         everywhere = splat(TRUE, lanes) if mask is None else mask
         return select(equal(stride, 1), first.load(lanes, everywhere & equal(stride, 1)), first.load())
-    if isinstance(stride, int) and abs(stride) <= _SHUFFLED_STRIDE:
+    if isinstance(stride, int) and abs(stride) <= SHUFFLED_STRIDE:
         low = min(0, stride * (lanes - 1))
         picks = [lane * stride - low for lane in range(lanes)]
         wide = (first + low).load(lanes * abs(stride), _wanted(picks, range(lanes * abs(stride)), lanes, mask))

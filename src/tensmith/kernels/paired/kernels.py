@@ -20,9 +20,9 @@ from tensmith.ops.windows import Conv
 
 _SHORTEST, _LONGEST_BLOCK = 16, 512  # terms of the sum
 _FEWEST_ROWS = 12  # with fewer, either product only waits for its weights
-_SCALING_STEPS = 5  # after each block
-_VECTOR_CYCLES, _ROW_CYCLES = 6, 32  # to convert
-_PAYS_BELOW = 0.93
+_SCALING_STEPS = 5  # what scaling a block's results costs, in steps of the sum
+_VECTOR_CYCLES, _ROW_CYCLES = 6, 32  # to convert a row: for each vector of it, and once
+_PAYS_BELOW = 0.93  # of the next best kernel's cycles
 
 
 class _Paired(ConvertsRows[O, C]):
@@ -36,7 +36,7 @@ class _Paired(ConvertsRows[O, C]):
 
     @classmethod
     def share(cls, problem: Problem[O]) -> float:
-        """An estimate of its part of the next best kernel's cycles, where adders are free."""
+        """Its estimated cycles over the next best kernel's, on a processor with separate adders."""
         raise NotImplementedError
 
     @classmethod
@@ -45,7 +45,7 @@ class _Paired(ConvertsRows[O, C]):
 
     @classmethod
     def competes(cls, problem: Problem[O]) -> bool:
-        """On other processors too, since one that is not known to have such adders may."""
+        """The tuner tries it on other processors too, since they may have such adders without being known to."""
         return problem.target.has_fma and cls.share(problem) < (1 if problem.target.has_adders else _PAYS_BELOW)
 
     @classmethod
@@ -92,7 +92,7 @@ class PairedConv(_Paired[Conv, ConvConfig], ConvKernel):
         return share
 
     def takes_scale(self) -> bool:
-        """It joins the factors that every row is multiplied by anyway."""
+        """The scale costs nothing here, since it joins the factors that every row is multiplied by anyway."""
         return self._can_take_scale()
 
 

@@ -83,24 +83,25 @@ class PairedProduct(ConvertingProduct):
         return partial(self._convert, factors, weights + self._written)
 
     def _convert(self, factors: Pointer, ends: Pointer, row: Pointer, into: Pointer) -> None:
+        """Scales a row by a power of two, so that its elements are about as large as the balanced weights."""
         mean, products, bits = self._measure(factors, ends, row)
-        half = e.bitcast(abs(mean), int32) >> _FRACTION_BITS + 1  # of the exponent, which makes it that of the root
-        as_it_is = e.is_nan(ends[1])
-        exponent = e.select(as_it_is, 0, half - _BIAS // 2)
-        factor, scale = (e.bitcast(_BIAS + n << _FRACTION_BITS, float32) for n in (-exponent, exponent))
+        root_exponent = (e.bitcast(abs(mean), int32) >> (_FRACTION_BITS + 1)) - _BIAS // 2  # half of the mean's
+        plain_weights = e.is_nan(ends[1])
+        exponent = e.select(plain_weights, 0, root_exponent)
+        factor, scale = (e.bitcast((_BIAS + n) << _FRACTION_BITS, float32) for n in (-exponent, exponent))
         for start, x in self._vectors(row):  # `x * factor` could overflow where the weights are zero or tiny
             (into + start).store(x * (factor * (factors + start).load(self._run)))
         for start in range(-(-self._length // self._run) * self._run, self._written, self._run):
             (into + start).store(e.const(0, float32, self._run))
         into[self._written], into[self._written + 1] = products * factor * factor, scale
         with when(~e.in_range(mean, _FEWEST_SQUARES, _MOST_SQUARES)):
-            with when(e.any_lane(~e.equal(bits << 1, 0))):
+            with when(e.any_lane(~e.equal(bits << 1, 0))):  # too large, too small or not finite, so it is not paired
                 into[self._written] = np.nan
             with otherwise():  # all zeros, as padding is, and so are its results
                 into[self._written + 1] = 0.0
 
     def _measure(self, factors: Pointer, ends: Pointer, row: Pointer) -> tuple[Expr, Expr, Expr]:
-        """With the factors: half its mean square, its sum of `x0 * x1`, and the bits set in each lane."""
+        """Of the row times the factors: half its mean square, its sum of `x0 * x1`, and each lane's bits or-ed."""
         squares, products, last, bits = (Register(e.const(0, dtype, self._run)) for dtype in (*[float32] * 3, int32))
         for start, x in self._vectors(row):
             x = x * (factors + start).load(self._run)
@@ -129,7 +130,10 @@ class PairedProduct(ConvertingProduct):
 
 
 class _PairedTile(Tile):
-    """`rows` and `columns` are where their own sums of products lie. A row's is for all blocks, so `first` takes it."""
+    """`rows` point to each row's sum of `x0 * x1`, and `columns` to each column's sum of `w0 * w1`.
+
+    A row's sum covers all blocks, so it is subtracted only in the `first`.
+    """
 
     def __init__(self, lanes: int, rows: Sequence[Pointer], columns: Sequence[Pointer], first: Expr) -> None:
         super().__init__(FLOAT_DOT, lanes, len(rows), len(columns))

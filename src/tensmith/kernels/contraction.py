@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from tensmith import sym
 from tensmith.dtypes import float32, int32
 from tensmith.loops import expr as e
-from tensmith.loops.builder import Pointer, Register, loop
+from tensmith.loops.builder import Pointer, Register, loop, when
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask
 from tensmith.sym import Dim
@@ -72,8 +72,9 @@ class Tile:
                     (row + (next_rows + i * line)).prefetch(2)
                 run(i * line, line // group)
         run(done, (depth - done) // group)
-        if depth % group != 0:
-            self._step(left, left_step, right, depth - depth % group, depth % group)
+        if sym.possible_values(rest := depth % group) != [0]:
+            with when(e.less(0, rest)):  # a step of no terms would still read a row of the right operand
+                self._step(left, left_step, right, depth - rest, rest)
 
     def _run(
         self,

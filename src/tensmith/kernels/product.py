@@ -26,7 +26,7 @@ from tensmith.kernels.contraction import Ahead, Prefetching, Tile, fits_register
 from tensmith.kernels.output import Output
 from tensmith.kernels.words import in_words
 from tensmith.loops.builder import Pointer, cases, local, loop, otherwise, when
-from tensmith.loops.expr import Expr, equal, less
+from tensmith.loops.expr import Expr, equal, less, select
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.sym import Dim, Shape
 from tensmith.target import CACHE_LINE, Dot, Target
@@ -132,7 +132,7 @@ class Product:
         group = self.dot.depth
         with held, loop(sym.ceil_div(columns.size, self.width)) as panel:
             for k, active in vector_steps(self.depth, group):
-                factor = repeated(read(scale, (image, k), 1, group, active), group * self.lanes)
+                factor = repeated(scale_vector(scale, image, k, group, active), group * self.lanes)
                 for column in range(0, self.width, self.lanes):
                     offset = panel * size + k * self.width + column * group
                     (copy + offset).store((weights + first + offset).load(group * self.lanes) * factor)
@@ -316,6 +316,12 @@ class _Panel:
             for step in range(steps):
                 within = (k + step) % line if down == 1 else 0
                 (first + (k + step - within) * down + within * across).prefetch(2)
+
+
+def scale_vector(scale: Tensor, image: Dim, first: Dim, lanes: int, active: Dim) -> Expr:
+    """From `scale[image, first]` onwards, and zero past the end, where an infinity would make NaN of the padding."""
+    factors, mask = read(scale, (image, first), 1, lanes, active), lane_mask(active, lanes)
+    return factors if mask is None else select(mask, factors, 0)
 
 
 def _evenly_spaced(rows: Sequence[Pointer]) -> bool:

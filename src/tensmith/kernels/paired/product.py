@@ -15,13 +15,12 @@ from functools import partial
 
 import numpy as np
 
-from tensmith.compute.lower import read
 from tensmith.dtypes import Array, float32, int32
 from tensmith.kernels.base import Operands, Scratch
 from tensmith.kernels.contraction import FLOAT_DOT, Prefetching, RightRow, Tile
 from tensmith.kernels.converting import ConvertingProduct
 from tensmith.kernels.paired.balance import balance
-from tensmith.kernels.product import Product, Right
+from tensmith.kernels.product import Product, Right, scale_vector
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, index_from, loop, otherwise, when
 from tensmith.loops.expr import Expr
@@ -78,7 +77,7 @@ class PairedProduct(ConvertingProduct):
             factors = scratch.take(float32, self._written)
             with scratch.unless_held(image):
                 for start, active in vector_steps(self._length, self._run):
-                    scale = read(operands.scale, (image, start), 1, self._run, active)
+                    scale = scale_vector(operands.scale, image, start, self._run, active)
                     (factors + start).store((weights + start).load(self._run) * scale)
         return partial(self._convert, factors, weights + self._written)
 

@@ -72,4 +72,5 @@ def broadcast_requirements(shape: Shape, to: Shape) -> Iterator[Requirement]:
     for size, full in zip(reversed(shape), reversed(to), strict=False):
         if size not in (1, full):
             fits = equal(size, full) | equal(size, 1) if _may_stretch(size, full) else equal(size, full)
-            yield Requirement(fits, f"shape {shape} does not broadcast to {to}: {size} is not {full}")
+            *whole, axis = (_parts(n)[0] for n in (*to, full))  # the part for empty tensors would only confuse
+            yield Requirement(fits, f"shape {shape} does not broadcast to {tuple(whole)}: {size} is not {axis}")

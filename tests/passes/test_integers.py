@@ -182,3 +182,16 @@ def test_a_tools_file_runs_on_integers_as_accurately_as_in_onnxruntime(form, tmp
         else:
             stored = (graph.nodes[step.groups[-1].nodes[-1]].output for step in steps)
             assert all(x.dtype.size == 1 for x in stored if x.type.size > 16 * 10 * 10)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(("left", "rows"), [("uint8", 1), ("uint8", 19), ("int8", 19)])
+def test_run_time_bytes_without_zero_points_multiply_exactly(target, left, rows):
+    rng = np.random.default_rng(0)
+    feeds = {"a": rng.integers(0, 256, (rows, 70)).astype(left), "b": rng.integers(0, 256, (70, 37)).astype("int8")}
+    types = {name: helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in feeds.items()}
+    inputs = [helper.make_tensor_value_info(name, types[name], x.shape) for name, x in feeds.items()]
+    output = helper.make_tensor_value_info("y", TensorProto.INT32, None)
+    graph = helper.make_graph([helper.make_node("MatMulInteger", ["a", "b"], ["y"])], "product", inputs, [output])
+    (y,) = tensmith.compile(helper.make_model(graph), target=target).run(feeds)
+    np.testing.assert_array_equal(y, feeds["a"].astype(int) @ feeds["b"].astype(int))

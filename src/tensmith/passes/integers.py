@@ -36,7 +36,7 @@ def rules(target: Target | None) -> list[Rule]:
     dot = max(dots, key=lambda dot: dot.depth, default=_WIDENED)
     if target and "cpu" not in target.keys:  # its fast kernels are for floats
         return [move_levels]
-    products: list[Rule] = [partial(multiply_levels, dot), multiply_steps]
+    products: list[Rule] = [partial(multiply_levels, dot), partial(multiply_steps, dot)]
     return [move_levels, partial(store_as, dot.left), read_unflipped, *products, join_zero_points]
 
 
@@ -118,10 +118,17 @@ def multiply_levels(dot: Dot, site: Site) -> Value | None:
     return centred(total, offset)
 
 
-def multiply_steps(site: Site) -> Value | None:
-    """Any other integer product of 8-bit levels, as attention's are, takes their steps as int16."""
+def multiply_steps(dot: Dot, site: Site) -> Value | None:
+    """Any other integer product of 8-bit levels, as attention's are, takes their steps as int16.
+
+    A matmul's levels that are their own steps, and of the types that `dot` takes, stay as they are.
+    """
     if not isinstance(site.op, Conv | Matmul) or not all(centred.made(x) and _is_uniform(x, []) for x in site.inputs):
         return None
+    levels, zeros = zip(*(x.inputs for x in site.inputs), strict=True)
+    suit = isinstance(site.op, Matmul) and [x.dtype for x in levels] == [dot.left, dot.right]
+    if suit and all(scalar_of(zero) == 0 for zero in zeros):
+        return apply(site.op, *levels)
     return apply(site.op, *(ops.cast(x, int16) for x in site.inputs))
 
 

@@ -41,6 +41,14 @@ def test_scales_apply_to_any_size(mode, alignment, scales):
     node.matches_runtime(x0=floats(1, 3, 20, 3))
 
 
+@pytest.mark.parametrize(("mode", "channels"), [("linear", 3), ("linear", 5), ("cubic", 3)])
+def test_a_thumbnail_blends_only_what_it_uses(mode, channels):
+    node = sized(Open(floats(2, 3, 23, 290), "..h."), 2, channels, 4, 17, mode=mode)
+    node.matches_reference()
+    node.matches_reference(x0=floats(2, 3, 3, 290))
+    assert "resample_plane" in {x.op.name for x in import_onnx(node.model).nodes}
+
+
 def test_exact_scales_keep_the_size_a_formula():
     graph = import_onnx(scaled(Open(IMAGE, "n.hw"), 1, 1, 2, 0.5).model)
     _, _, height, width = graph.inputs[0].shape

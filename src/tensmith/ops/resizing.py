@@ -29,6 +29,7 @@ Alignment = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "ceil_if_shrinking"]
 _FLOORS = ("floor", "ceil_if_shrinking")  # when enlarging
 _MOST_UNROLLED_TAPS = 4
+_SPARSE = 4  # elements of a row for each that is used
 _GUESSED_SIZE = 512
 _EXACT_DENOMINATOR = 1 << 10  # a scale with a larger one is the float nearest to some other fraction
 
@@ -122,6 +123,24 @@ class Resample(Op):
         return tensor.reduce("add", [taps], term)
 
 
+@dataclass(frozen=True)
+class ResamplePlane(Op):
+    """`Resample` along the last two axes at once. Takes x, and then the two tables for each of those axes."""
+
+    kind = Kind.REDUCTION
+
+    def infer(self, x: TensorType, *tables: TensorType) -> TensorType:
+        return TensorType(x.dtype, (*x.shape[:-2], tables[0].shape[1], tables[2].shape[1]))
+
+    def requires(self, x: TensorType, *tables: TensorType) -> Iterator[Requirement]:
+        return can_be_sampled(x.shape[-2:], self.infer(x, *tables).size)
+
+    def element(self, index: Shape, x: Tensor, *tables: Tensor) -> Expr:
+        down, across = Resample(len(index) - 2), Resample(len(index) - 1)
+        rows = TensorType(x.dtype, replaced(x.shape, down.axis, tables[0].shape[1]))
+        return across.element(index, down.tensor(rows, x, *tables[:2]), *tables[2:])
+
+
 def scaled_size(size: Dim, scale: Value) -> Dim:
     """floor(size * scale), as an expression of `size` if the scale is a constant that a float holds exactly."""
     if (number := scalar_of(scale)) is not None:
@@ -160,14 +179,23 @@ def _resample(x: Value, targets: dict[int, Resized], how: Resampling) -> Value:
         y = cast(x, blending_type(x.dtype))
         # A pass along the last axis may have to gather, so it comes when the tensor is smallest.
         shrinking = [axis for axis, target in targets.items() if _shrinks(x.shape[axis], target.size)]
-        for axis in [*shrinking, *(axis for axis in reversed(targets) if axis not in shrinking)]:
-            y = apply(Resample(axis), y, *_taps(x.shape[axis], targets[axis], positions[axis], how, y.dtype))
+        taps = {axis: _taps(x.shape[axis], targets[axis], positions[axis], how, y.dtype) for axis in targets}
+        order = [*shrinking, *(axis for axis in reversed(targets) if axis not in shrinking)]
+        if shrinking == [x.rank - 2, x.rank - 1] and _is_sparse(taps[x.rank - 1][0], x.shape[-1]):
+            y, order = apply(ResamplePlane(), y, *taps[x.rank - 2], *taps[x.rank - 1]), order[2:]
+        for axis in order:
+            y = apply(Resample(axis), y, *taps[axis])
         y = cast(y, x.dtype) if x.dtype.is_float else _saturate(y, dtype=x.dtype)
     if how.alignment == "tf_crop_and_resize":
         for axis, at in positions.items():
             inside = reshape(_inside(x.shape[axis], at), replaced((1,) * x.rank, axis, targets[axis].size))
             y = where(inside, y, how.extrapolation if x.dtype.is_float else cast(as_value(how.extrapolation), x.dtype))
     return y
+
+
+def _is_sparse(indices: Value, size: Dim) -> bool:
+    """Whether a pass down the columns would mostly blend elements that the pass along the rows skips."""
+    return sym.at_most(indices.shape[0], _MOST_UNROLLED_TAPS) and sym.at_most(_SPARSE * indices.type.size, size)
 
 
 def _shrinks(size: Dim, new_size: Dim) -> bool:

@@ -361,7 +361,8 @@ def test_an_unreachable_scheduler_is_named(monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         runner = autotune.RPCRunner("pair", *deaf.getsockname())
-        with pytest.raises(ts.ClusterError, match=r"cannot reach a scheduler at tcp://127.*refused"):
+        # Dask gives its last attempt whatever time is left, which may end before the refusal comes.
+        with pytest.raises(ts.ClusterError, match=r"cannot reach a scheduler at tcp://127.*(refused|does not answer)"):
             runner.target()
         deaf.listen()
         with pytest.raises(ts.ClusterError, match="does not answer"):

@@ -111,12 +111,12 @@ def test_products_multiply_by_element_and_hot_loops_keep_their_sums_in_registers
         assert len(re.findall(r"q\d+, \[sp", block)) <= (9 if block.count("fmla") >= 100 else 0)
 
 
-def test_the_dot_product_instruction_is_exact_and_subnormals_are_flushed_only_in_products(tmp_path):
+def test_the_dot_product_instruction_is_exact_and_subnormals_are_kept(tmp_path):
     right = np.random.default_rng(0).integers(-128, 128, (67, 19), np.int8)
 
     def model(left, tiny):
-        flushed = ops.matmul(tiny, ts.constant(np.ones((16, 16), np.float32)))
-        return ops.matmul(left, ts.constant(right), total=int32), flushed, ops.mul(tiny, 2.0)
+        summed = ops.matmul(tiny, ts.constant(np.ones((16, 16), np.float32)))
+        return ops.matmul(left, ts.constant(right), total=int32), summed, ops.mul(tiny, 2.0)
 
     graph, target = traced(model, left=((13, 67), np.int8), tiny=(8, 16)), ts.get_target("cortex-a76")
     assert "sdot" in compiler.show(graph, make_plan(graph, target), "asm")
@@ -125,6 +125,6 @@ def test_the_dot_product_instruction_is_exact_and_subnormals_are_flushed_only_in
         np.full((8, 16), 2.0**-140, np.float32),
     )
     program = Program(ts.Model(compiler.compile_graph(graph, target)), tmp_path, "cortex-a76")
-    products, flushed, doubled = program.run({"left": left, "tiny": tiny}, threads=1)
+    products, summed, doubled = program.run({"left": left, "tiny": tiny}, threads=1)
     np.testing.assert_array_equal(products, left.astype(np.int32) @ right)
-    assert (flushed == 0).all() and (doubled == 2.0**-139).all()
+    assert (summed == 2.0**-136).all() and (doubled == 2.0**-139).all()

@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tensmith import sym
-from tensmith.codegen.subnormals import flushing_subnormals
 from tensmith.compute.regions import Region, Span, Tiling, whole
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor, axes_over
@@ -72,13 +70,11 @@ class Stage:
     producer: Stage | None = None
 
     def launch(self) -> Launch:
-        problem = self.kernel.problem
-        everything, flushes = whole(problem.output.shape), problem.output.dtype == float32 and len(problem.inputs) > 1
+        everything = whole(self.kernel.problem.output.shape)
 
         def body(task: Dim, scratch: Scratch) -> None:
             tile = self.tiling.tile(everything, task)
-            with flushing_subnormals(self.kernel.target) if flushes else nullcontext():
-                self._compute(tile, self.operands.outputs[0], scratch)
+            self._compute(tile, self.operands.outputs[0], scratch)
             if self.operands.summary:
                 tensor, view = self.operands.summary
                 part = tuple(Span.whole(1) if n == 1 else span for n, span in zip(tensor.shape, tile, strict=True))

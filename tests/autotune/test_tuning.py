@@ -75,6 +75,17 @@ def test_a_trial_whose_gain_is_not_real_in_the_model_is_overruled(path):
     assert text.count("<svg") == 3 and str(task.workload) in text and not re.search(r'(src|href)="[^#]', text)
 
 
+def test_a_rejected_trial_stays_out_once_the_verdict_no_longer_matches(path, caplog):
+    task, other = matmul_task(), twin_layers(rows=5)
+    log.append(path, [trial_of(task, 0.1, **SLOW), unjudged := trial_of(matmul_task(other), 0.5, rows=2)])
+    verdict = autotune.tune_plan(twin_layers(), path, budget=0.01, threads=2).verdict
+    path.write_text(path.read_text().replace(verdict.graph, "simplified otherwise"))
+    model = ts.compile(twin_layers(), threads=2, records=path)
+    assert {kernel.source for kernel in model.artifact.kernels} == {"default"} and len(caplog.messages) == 1
+    with autotune.apply_history_best(path):
+        assert matmuls(plan_of(other)) == [unjudged.choice] * 2
+
+
 def test_a_report_that_cannot_be_written_is_refused_before_tuning(path):
     (page := path.with_name("report.html")).mkdir()
     with pytest.raises(ts.InputError, match="cannot write the report"):

@@ -174,6 +174,50 @@ def test_the_last_verdict_outranks_trials_and_survives_picking(tmp_path):
         assert rows() == [1, 1]
 
 
+def unmatched(verdict, timestamp=2e9, **fields):
+    """As another version would have logged it after the tests' trials, having simplified the model differently."""
+    return replace(verdict, graph="simplified otherwise", timestamp=timestamp, **fields)
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        unmatched(verdict_of(None, None)),
+        unmatched(verdict_of(None, 3)),
+        unmatched(verdict_of(None, None), timestamp=0),
+        unmatched(verdict_of(None, None), workloads=frozenset([TASK.workload.fingerprint])),
+    ],
+    ids=["kept nothing", "kept another trial", "placeholder", "lists its workloads"],
+)
+def test_a_verdict_that_no_longer_matches_gives_the_defaults_and_one_warning(verdict, tmp_path, caplog):
+    trials = [replace(trial_of(TASK, relative, rows=n), timestamp=1e9) for relative, n in [(0.5, 1), (0.9, 3)]]
+    log.append(whole := tmp_path / "whole", [*trials, verdict])
+    log.pick_best(whole, best := tmp_path / "best")
+    for path in (whole, best):
+        caplog.clear()
+        autotune.clear_fallback_cache(TASK.workload)
+        with ApplyHistoryBest(path) as history:
+            assert rows() == rows() == [None, None] and "tune again" in history.unused()[-1]
+        (warning,) = caplog.messages
+        assert "does not match" in warning
+
+
+def test_tuning_again_ends_the_warning_about_a_verdict_that_no_longer_matches(caplog):
+    with ApplyHistoryBest([trial_of(TASK, 0.5, rows=1), unmatched(verdict_of(None, None)), verdict_of(2, 3)]):
+        assert rows() == [2, 3] and not caplog.text
+
+
+def test_trials_that_no_verdict_judged_apply_beside_another_models_verdict(caplog):
+    other = matmul_task(twin_layers(rows=5))
+    theirs, own = replace(trial_of(other, 0.5, rows=1), timestamp=1), replace(trial_of(TASK, 0.5, rows=2), timestamp=3)
+    placeholder, older = (unmatched(verdict_of(None, None), timestamp) for timestamp in (0, 2))
+    listing = unmatched(verdict_of(None, None), workloads=frozenset([other.workload.fingerprint]))
+    for verdicts in ([placeholder, older], [listing], [unmatched(verdict_of(None, None, threads=9))]):
+        with ApplyHistoryBest([theirs, own, *verdicts]):
+            assert rows() == [2, 2]
+    assert "does not match" not in caplog.text
+
+
 def test_graph_best_goes_by_node_and_reports_a_miss(caplog):
     with ApplyGraphBest([verdict_of(2, 3), trial_of(TASK, 0.1, rows=1)]) as context:
         assert rows() == [2, 3] and not context.misses and not caplog.text

@@ -145,8 +145,9 @@ class _Run:
 
         weights = fingerprint_weights(untuned.graph) if isinstance(check, WithinTolerance) else ""
         machine, seconds = Machine.of(target), self._scheduler.untuned
+        workloads = frozenset(task.workload.fingerprint for task in tasks)
         self._placeholder = Verdict(
-            untuned.plan.graph, machine, {}, sizes, seconds, seconds, timestamp=0, weights=weights
+            untuned.plan.graph, machine, {}, sizes, seconds, seconds, timestamp=0, weights=weights, workloads=workloads
         )
         self._latest = _earlier(known, self._placeholder) or self._placeholder
 

@@ -55,32 +55,65 @@ class ApplyHistoryBest(_ApplyRecords):
 
     Records from the same CPU come first, then those with the nearest thread count. None is proposed that failed, or
     that was not clearly faster than the default.
+
+    A trial stands alone only if no verdict has judged it. A verdict on another graph may be on this very model, as an
+    earlier version simplified it, and may have found that the trial makes the model slower.
     """
 
     def __init__(self, records: log.Records | None = None) -> None:
         self._asked: dict[Workload, Query] = {}
         self._builds: dict[str, Query] = {}  # by graph
         self._overruling: dict[Verdict, None] = {}  # those that trials had to give way to
+        self._judged: dict[Verdict, frozenset[str]] = {}  # the fingerprints of the workloads that each ruled on
+        self._unmatched: set[str] = set()  # graphs left with their defaults by a verdict on another graph
+        self._warned: set[str] = set()
+        self._building = ""  # the graph that asked last
         super().__init__(records)
+
+    def load(self, records: log.Records) -> None:
+        super().load(records)
+        trials = [trial for trials in self._trials.values() for trial in trials]
+        latest = (x for x in log.best(self._verdicts) if isinstance(x, Verdict))
+        self._judged = {verdict: _judged_workloads(verdict, trials) for verdict in latest}
 
     @property
     def minds_misses(self) -> bool:
-        return bool(self._trials or self._verdicts)
+        return bool(self._trials or self._verdicts) and self._building not in self._unmatched  # one warning is enough
 
     def _propose(self, query: Query) -> Iterator[Choice]:
         self._asked[query.workload] = self._builds[query.graph] = query
+        self._building = query.graph
         yield from self._updated(query)
-        here, verdicts = Machine.of(query.target), self._verdicts_on(query)
+        verdicts = self._verdicts_on(query)
+        judges = [*verdicts, *self._other_verdicts_on(query)]
         trials = [x for x in self._trials.get(query.workload, ()) if x.score <= 1 and not _objection(x, query)]
         for trial in sorted(trials, key=lambda trial: _rank(trial, query)):
-            if verdicts and verdicts[0].machine.distance(here) <= trial.setting.machine.distance(here):
-                self._overruling[verdicts[0]] = None
+            if judge := next((x for x in judges if _overrules(x, trial, query)), None):
+                self._overruling[judge] = None
+                if not verdicts:
+                    self._unmatched.add(query.graph)
                 break
             if trial.is_default:  # a search that found nothing is no reason to give up a bundled gain
                 yield from last_resort(query)
             yield trial.choice
         if verdict := _first_final(verdicts):
             yield from _proposed(verdict.choices, query)
+
+    def _other_verdicts_on(self, query: Query) -> list[Verdict]:
+        """Those on other graphs that ruled on this workload. Outside a build there is no graph to go by."""
+        workload, here = query.workload.fingerprint, Machine.of(query.target)
+        ruled = (verdict for verdict, judged in self._judged.items() if workload in judged)
+        return [x for x in ruled if query.graph not in ("", x.graph) and x.machine.serves(here)]
+
+    def report(self) -> None:
+        super().report()
+        if new := self._unmatched - self._warned:
+            self._warned |= new
+            logger.warning(
+                "the records' verdict does not match this model, so the layers that it covered use their defaults. "
+                "It was made for another model, or by another version of Tensmith. "
+                "Tune again with the same log: its trials are reused"
+            )
 
     def unused(self) -> list[str]:
         """Why records took no part in the builds so far, other than by being slower or older than another."""
@@ -95,13 +128,37 @@ class ApplyHistoryBest(_ApplyRecords):
                 elif trial.error:
                     notes.append(f"{trial.choice} for {workload}: it failed ({trial.error})")
         for verdict in self._verdicts:
-            build = self._builds.get(verdict.graph)
-            if objection := _objection(verdict, build) if build else "it is for another model":
+            build, unmatched = self._builds.get(verdict.graph), "it is for another model, or from another version"
+            if objection := _objection(verdict, build) if build else unmatched:
                 notes.append(f"the verdict on {verdict.graph}: {objection}")
-        for verdict in self._overruling:
-            unfinished = "tuning was cut short before it verified them; tune again"
-            notes.append(f"the trials: {unfinished if verdict.is_placeholder else 'the verdict decides every layer'}")
+        notes += [f"the trials: {self._why_overruled(verdict)}" for verdict in self._overruling]
         return list(dict.fromkeys(notes))
+
+    def _why_overruled(self, verdict: Verdict) -> str:
+        if verdict.is_placeholder:
+            return "tuning was cut short before it verified them; tune again"
+        if verdict.graph not in self._builds:
+            return "a verdict that does not match this model may have rejected them; tune again"
+        return "the verdict decides every layer"
+
+
+def _judged_workloads(verdict: Verdict, trials: Iterable[Trial]) -> frozenset[str]:
+    """The fingerprints of the workloads whose trials the verdict ruled on.
+
+    If it does not list them, they are among those tried on its machine before it. A placeholder has no time to go by,
+    so where nothing is older than the verdict, any trial may be its own.
+    """
+    if verdict.workloads:
+        return verdict.workloads
+    local = [trial for trial in trials if trial.setting.machine == verdict.machine]
+    earlier = [trial for trial in local if trial.timestamp <= verdict.timestamp]
+    return frozenset(workload.fingerprint for workload in {trial.setting.workload for trial in earlier or local})
+
+
+def _overrules(verdict: Verdict, trial: Trial, query: Query) -> bool:
+    """A trial outranks a verdict only by coming from a machine that is more like the build's."""
+    here = Machine.of(query.target)
+    return verdict.machine.distance(here) <= trial.setting.machine.distance(here)
 
 
 def _objection(record: Trial | Verdict, query: Query) -> str | None:

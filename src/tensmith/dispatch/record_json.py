@@ -46,6 +46,7 @@ def _from_verdict(verdict: Verdict) -> dict[str, Any]:
         "choices": [{"node": node, "op": op, **_from_choice(x)} for (node, op), x in verdict.choices.items()],
         **({"accuracy": asdict(verdict.accuracy)} if verdict.accuracy else {}),
         **({"weights": verdict.weights} if verdict.weights else {}),
+        **({"workloads": sorted(verdict.workloads)} if verdict.workloads else {}),
     }
 
 
@@ -89,7 +90,8 @@ def _verdict(data: dict[str, Any], source: str) -> Verdict:
     untuned, tuned, timestamp = (number(data[name]) for name in ("untuned_seconds", "tuned_seconds", "timestamp"))
     accuracy = _accuracy(expect(dict, data["accuracy"])) if "accuracy" in data else None
     graph, weights = expect(str, data["graph"]), expect(str, data.get("weights", ""))
-    return Verdict(graph, _machine(data), choices, sizes, untuned, tuned, timestamp, accuracy, weights)
+    workloads = frozenset(list_of(str, data.get("workloads", [])))
+    return Verdict(graph, _machine(data), choices, sizes, untuned, tuned, timestamp, accuracy, weights, workloads)
 
 
 def _accuracy(data: dict[str, Any]) -> Accuracy:

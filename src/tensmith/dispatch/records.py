@@ -117,6 +117,7 @@ class Verdict:
     timestamp: float = field(default_factory=time.time)
     accuracy: Accuracy | None = None  # if it was tuned to a tolerance
     weights: str = ""  # and then the fingerprint of those that the error was measured with
+    workloads: frozenset[str] = frozenset()  # the fingerprints of its model's; empty if the log does not say
 
     @property
     def is_placeholder(self) -> bool:

@@ -1,7 +1,10 @@
 """What a kernel is asked to compute, as plain data that can be logged and compared."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+import xxhash
 
 Knob = int | bool | str
 
@@ -30,6 +33,12 @@ class Workload:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_unordered", frozenset(self.attributes))
+
+    @property
+    def fingerprint(self) -> str:
+        """How a verdict names it. Logs hold these, so the text that is hashed must not change."""
+        operands = [(x.dtype, x.shape, x.constant) for x in self.operands]
+        return xxhash.xxh3_64_hexdigest(json.dumps([self.op, sorted(self.attributes), operands]).encode())
 
     def __str__(self) -> str:
         return f"{self.op}({', '.join([*map(str, self.operands), *(f'{k}={v}' for k, v in self.attributes)])})"

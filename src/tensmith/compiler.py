@@ -41,7 +41,7 @@ def build(graph: Graph, plan: Plan) -> Artifact:
         return _build_for_gpu(graph, plan)
     with Batch(target) as batch:
         program = make_program(graph, plan, store := CompilingStore(target, batch))
-        entries, arenas = entry_points(program)
+        entries, arenas = entry_points(program, target)
         for module in (entries, table_functions()):
             batch.add(codegen.to_llvm(module, target))
         artifact = _without_code(graph, target, program)  # packs the weights while other processes compile
@@ -72,7 +72,7 @@ def show(graph: Graph, plan: Plan, stage: Stage) -> str:
 def _modules(program: Program, target: Target) -> list[list[Function]]:
     if target.gpu:
         return [[kernel] for kernel in list_launches(program)[1]]
-    return [entry_points(program)[0], table_functions(), *([kernel] for kernel in program.kernels)]
+    return [entry_points(program, target)[0], table_functions(), *([kernel] for kernel in program.kernels)]
 
 
 def _code(modules: list[list[Function]], target: Target, stage: Stage) -> Iterator[str]:

@@ -23,6 +23,7 @@ from tensmith.integrations.overrides import Overrides, overridable
 from tensmith.integrations.session_options import PROVIDER, RunOptions, SessionOptions
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.runtime.executable import Feeds
+from tensmith.target import Target, get_target
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -53,6 +54,8 @@ class InferenceSession:
         shapes = {x.name: shape for x in inputs if any(shape := _overridden(x, chosen))}
         options = {"threads": chosen.intra_op_num_threads or None, **options}
         options["shapes"] = shapes | sources.checked_shapes(options.get("shapes"))
+        if chosen.entries.get("session.set_denormal_as_zero") == "1":
+            options["target"] = Target(get_target(options.get("target")), flush_subnormals=True)
         self.model = api.compile(file, **options)
         self._inputs = list(map(_describe, inputs, self.model.inputs))
         self._outputs = list(map(_describe, file.model.graph.output, self.model.outputs))

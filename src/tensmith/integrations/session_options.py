@@ -46,7 +46,7 @@ class _Options:
 
 @dataclass(slots=True)
 class SessionOptions(_Options):
-    """`intra_op_num_threads` and the overrides of free dimensions take effect."""
+    """`intra_op_num_threads`, the overrides of free dimensions and `session.set_denormal_as_zero` take effect."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0

@@ -93,8 +93,7 @@ class AttentionKernel(Kernel[Attention, AttentionConfig]):
 
         def body(task: Dim, scratch: Scratch) -> None:
             *batch, queries, _ = tiling.tile(whole(shape), task)
-            with flushing_subnormals(self.target):
-                _Head(self, operands, tuple(span.start for span in batch), queries, scratch).attend()
+            _Head(self, operands, tuple(span.start for span in batch), queries, scratch).attend()
 
         if many != 0:
             yield Launch(tiling.count(whole(shape)) * many, body)
@@ -126,7 +125,8 @@ class _Head:
         with loop(cut.count(all_keys)) as number:
             block, first = cut.piece(all_keys, number), e.equal(number, 0)
             scores = self._score(queries, keys, block)
-            self._weigh(scores, block, first)
+            with flushing_subnormals(self.kernel.target):  # such weights are negligible, and would slow the product
+                self._weigh(scores, block, first)
             self._mix(scores, values, block, first)
         self._finish()
 

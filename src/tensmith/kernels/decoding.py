@@ -47,8 +47,7 @@ def decoding(problem: Problem[Attention], operands: Operands, block: int, wanted
         *heads, number = tiling.tile(space, task)
         start = number.start * block
         work = _Block(problem, operands, tuple(heads), group, Span(start, sym.minimum(keys - start, block), block))
-        with flushing_subnormals(problem.target):
-            work.attend(number.start, sums, largest, totals, scratch)
+        work.attend(number.start, sums, largest, totals, scratch)
 
     yield Launch(tiling.count(space) * wanted, body)
     result = _joined(problem, sums.tensor(), largest.tensor(), totals.tensor())
@@ -116,7 +115,8 @@ class _Block:
                     scores.at(*row, key).store(self._scores(staged.at(*row, 0), keys, key, active))
             if self.problem.op.adjustments:
                 fill(self.problem.op.adjusted(scores.tensor(), *inputs), scores, scored, self.lanes)
-            with loop(self.group) as head:
+            # Subnormal weights are negligible, and would slow the product.
+            with flushing_subnormals(self.problem.target), loop(self.group) as head:
                 row = (*self._head(head), query)
                 run = (scores.at(*row, self.keys.start), self.keys.size, self.lanes)
                 largest.at(*row, number).store(top := largest_of(*run))

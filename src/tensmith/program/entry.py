@@ -5,6 +5,7 @@ from functools import partial, reduce
 from itertools import accumulate
 
 from tensmith import sym
+from tensmith.codegen.subnormals import keeping_subnormals
 from tensmith.codegen.system import as_pointer, as_word, words_at
 from tensmith.dtypes import bool_, pointer
 from tensmith.graph import TensorType
@@ -21,17 +22,29 @@ from tensmith.program.weights import Weight
 from tensmith.runtime import abi
 from tensmith.runtime.abi import Fault
 from tensmith.sym import Dim, Symbol
-from tensmith.target import CACHE_LINE
+from tensmith.target import CACHE_LINE, Target
 
+_BODY = "tensmith_run_body"
+_RUN_PARAMS = ("context", "weights", "inputs", "outputs")
 _STAGGER = 5 * CACHE_LINE  # a load waits behind a store whose address is the same modulo 4 KiB
 
 
-def entry_points(program: Program) -> tuple[list[Function], int]:
+def entry_points(program: Program, target: Target) -> tuple[list[Function], int]:
     """The functions, and how many arenas they use. They call `tables.table_functions`."""
     slots, small, large = assign_slots(program), Frame(), Frame()
     sizes = small.trace(abi.SIZES, ["inputs", "outputs"], partial(_sizes, program, small))
-    run = large.trace(abi.RUN, ["context", "weights", "inputs", "outputs"], _Run(program, slots, large).trace)
-    return [sizes, run], FIRST_LATE + len({slot for slot in slots.values() if slot.late})
+    body = large.trace(_BODY, _RUN_PARAMS, _Run(program, slots, large).trace)
+    run = b.trace(abi.RUN, dict.fromkeys(_RUN_PARAMS, pointer), partial(_run, target))
+    return [sizes, run, body], FIRST_LATE + len({slot for slot in slots.values() if slot.late})
+
+
+def _run(target: Target, *arguments: Expr) -> None:
+    """The body has a return for every check, and each would need code to restore the mode.
+
+    The pool's workers start inside a run, and a thread inherits its creator's mode, so they keep subnormals too.
+    """
+    with keeping_subnormals(target):
+        b.return_(b.call(_BODY, *arguments))
 
 
 def _starts(types: Sequence[TensorType]) -> list[int]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
 from tensmith import kernels, sym
+from tensmith.codegen.subnormals import flushing_subnormals
 from tensmith.compute.tensor import Read, Tensor
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import DType, int64, pointer
@@ -236,7 +238,8 @@ class _Frame:
             for position, size in enumerate(sizes):
                 bind(size, Pointer(arguments, int64)[position])
             scratches.append(Scratch(scratch))
-            launch.body(0 if launch.tasks == 1 else index_from(number, 0, launch.tasks - 1), scratches[0])
+            with flushing_subnormals(self.target) if self.target.flush_subnormals else nullcontext():
+                launch.body(0 if launch.tasks == 1 else index_from(number, 0, launch.tasks - 1), scratches[0])
 
         function = trace(name, {"arguments": pointer, "task": int64, "scratch": pointer}, body)
         arguments = tuple(argument for argument in self.wanted if argument not in missing)

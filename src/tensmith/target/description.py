@@ -70,6 +70,7 @@ class _Fields:
     gpu: Gpu | None = None
     permute: str | None = None  # the intrinsic that picks int32 lanes from two full vectors: (low, indices, high)
     has_adders: bool = False  # two vector adders that work beside its two multipliers, and operands enough for all
+    flush_subnormals: bool = False  # kernels for a CPU take subnormal floats as zero
 
 
 def _checked(field: str, value: Any) -> Any:
@@ -78,6 +79,8 @@ def _checked(field: str, value: Any) -> Any:
         raise TargetError(f"a target has no field {field!r}.{near_matches(field, _Fields.__dataclass_fields__)}")
     if field in _LEAST and not (isinstance(value, int) and value >= _LEAST[field]):
         raise TargetError(f"a target's {field} must be a whole number from {_LEAST[field]} up, not {value!r}")
+    if field == "flush_subnormals" and not isinstance(value, bool):
+        raise TargetError(f"a target's {field} must be True or False, not {value!r}")
     if field in ("keys", "libs"):
         return (value,) if isinstance(value, str) else tuple(value)
     return value

@@ -43,6 +43,11 @@ class Options:
             raise TargetError(f"-{name} cannot be {unknown[0]!r} for this target; the choices are {', '.join(allowed)}")
         return tuple(dict.fromkeys(words))
 
+    def flag(self, name: str) -> bool:
+        if (text := self.take(name)) not in (None, "0", "1"):
+            raise TargetError(f"-{name} must be 0 or 1, not {text!r}")
+        return text == "1"
+
     def count(self, name: str) -> int | None:
         if (text := self.take(name)) is not None and not re.fullmatch(r"[1-9][0-9]{0,3}", text):
             raise TargetError(f"-{name} must be a whole number from 1 to 9999, not {text!r}")

@@ -70,7 +70,11 @@ def _cpu(options: Options, name: str | None = None) -> Target:
     added, removed = features - processor.features, processor.features - features
     name = name if name in PROCESSORS else processor.cpu
     name = "".join([name, *(f"+{x}" for x in sorted(added)), *(f"-{x}" for x in sorted(removed))])
-    return replace(describe(processor._replace(features=features), name), libs=options.choices("libs", _LIBS))
+    return replace(
+        describe(processor._replace(features=features), name),
+        libs=options.choices("libs", _LIBS),
+        flush_subnormals=options.flag("flush-subnormals"),
+    )
 
 
 _KINDS: dict[str, Callable[[Options], Target]] = {"llvm": _cpu, "cuda": cuda_target}

@@ -1,5 +1,6 @@
 """Writes files that others may be reading."""
 
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from typing import BinaryIO
 from tensmith.errors import InputError, TensmithError
 
 File = str | os.PathLike[str]
+
+_DRAFT = ".tensmith-{}.partial"
 
 
 def as_path(file: File) -> Path:
@@ -22,23 +25,53 @@ def as_path(file: File) -> Path:
 def replacing(file: File, failure: type[TensmithError] = InputError) -> Iterator[BinaryIO]:
     """The file appears whole or not at all. Whoever has the old one open or mapped keeps its contents."""
     path = Path(os.path.realpath(as_path(file)))
-    draft = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         old = path.stat() if path.exists() else None
         if old and not stat.S_ISREG(old.st_mode):
             raise failure(f"cannot write {file}: it is not a regular file")
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb") as stream:
-            try:
-                if old:
-                    _give_access_of(old, stream.fileno())
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())  # or a crash could leave the new name on an empty file
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        _remove_abandoned_drafts(path.parent)
+        with _draft(path.parent, 0o600 if old else 0o666) as (draft, stream):
+            if old:
+                _give_access_of(old, stream.fileno())
+            yield stream
+            flush_to_disk(stream)  # or a crash could leave the new name on an empty file
+            draft.replace(path)
     except OSError as error:
         raise failure(f"cannot write {file}: {error.strerror}") from error
+
+
+def flush_to_disk(stream: BinaryIO) -> None:
+    """A full disk shows by now, even over a network."""
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+@contextmanager
+def _draft(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file, locked for as long as its writer lives."""
+    while True:
+        path = folder / _DRAFT.format(os.urandom(8).hex())
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
+            try:
+                with suppress(OSError):  # on a file system without locks, no draft is ever taken for abandoned
+                    fcntl.flock(stream, fcntl.LOCK_EX)
+                if path.exists():  # or another writer removed it just before it was locked
+                    yield path, stream
+                    return
+            finally:
+                path.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A writer that is killed cannot remove its own, but the system releases its lock."""
+    for path in folder.glob(_DRAFT.format("*")):
+        with suppress(OSError):  # it is in use, has just been renamed, or is another user's
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()
+            finally:
+                os.close(descriptor)
 
 
 def _give_access_of(old: os.stat_result, descriptor: int) -> None:

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from full_disk import room_for
 from reference import run_reference
 from tunable import ROWS, TARGET, WIDTH, changed, matmul_task, plan_of, trial_of, twin_layers
 
 import tensmith as ts
 from tensmith import autotune, kernels
+from tensmith.autotune.journal import Journal
 from tensmith.autotune.record import Verdict, load_from_file, pick_best
 from tensmith.dispatch import log
 from tensmith.kernels.base import Kernel
@@ -90,6 +92,25 @@ def test_a_report_that_cannot_be_written_is_refused_before_tuning(path):
     (page := path.with_name("report.html")).mkdir()
     with pytest.raises(ts.InputError, match="cannot write the report"):
         ts.tune(twin_layers(), report=page, progress=pytest.fail)
+
+
+def test_a_full_disk_costs_neither_the_old_report_nor_the_model(path, caplog):
+    (page := path.with_name("report.html")).write_text("old")
+    with room_for(3):
+        model = ts.tune(twin_layers(), budget=0.01, log=path, threads=2, report=page)
+    x = np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)
+    np.testing.assert_allclose(model(x), ts.compile(twin_layers())(x), atol=1e-5)
+    assert page.read_text() == "old" and set(path.parent.iterdir()) == {path, page}
+    assert "no new report" in caplog.text and caplog.text.count("cannot write the log") == 1
+
+
+def test_the_log_catches_up_once_there_is_room(path):
+    journal, trials = Journal(path, None, 1, 0), [trial_of(matmul_task(), x) for x in (0.5, 0.6, 0.7)]
+    with room_for(10):
+        journal.add(trials[:1])
+    journal.add(trials[1:2])
+    journal.add(trials[2:])
+    assert [trial.relative for trial in load_from_file(path)] == [0.5, 0.6, 0.7]
 
 
 def test_the_graph_tuner_alone_needs_its_log(path):

@@ -10,6 +10,8 @@ from pathlib import Path
 from tensmith.autotune.results import Progress
 from tensmith.dispatch import log as logs
 from tensmith.dispatch.records import Trial, Verdict
+from tensmith.errors import RecordError
+from tensmith.messages import logger
 from tensmith.runtime.files import File
 
 
@@ -22,6 +24,7 @@ class Journal:
     trials: list[Trial] = field(default_factory=list)
     history: list[Progress] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)  # that the log had
+    unlogged: list[Trial | Verdict] = field(default_factory=list)
 
     @property
     def deadline(self) -> float:
@@ -46,9 +49,19 @@ class Journal:
             self.add([verdict])
 
     def add(self, records: Sequence[Trial | Verdict]) -> None:
-        if self.log is not None:
-            logs.append(self.log, records)
         self.trials += [record for record in records if isinstance(record, Trial)]
+        if self.log is not None:
+            self._append(self.log, records)
+
+    def _append(self, log: File, records: Sequence[Trial | Verdict]) -> None:
+        """A full disk must not cost the run its model. What could not be written goes with the next records."""
+        try:
+            logs.append(log, [*self.unlogged, *records])
+            self.unlogged = []
+        except RecordError as error:
+            if not self.unlogged:
+                logger.warning("%s. Tuning goes on, but the log lacks its results until it can be written", error)
+            self.unlogged += records
 
     def tell(self, stage: str, untuned: float | None = None, expected: float | None = None) -> None:
         seconds = time.monotonic() - self.started

@@ -14,10 +14,11 @@ import numpy as np
 
 from tensmith.autotune.blocks import Block
 from tensmith.autotune.results import Gain, Roof, Tuning
-from tensmith.errors import InputError
+from tensmith.errors import InputError, TensmithError
 from tensmith.kernels.base import likely_size
+from tensmith.messages import logger
 from tensmith.reports import milliseconds
-from tensmith.runtime.files import File
+from tensmith.runtime.files import File, replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,13 +37,23 @@ def check_report(path: File) -> None:
     """To be called before tuning, so that no budget is spent on a page that cannot be written."""
     if Path(path).suffix.lower() not in (".html", ".htm") or not Path(path).parent.is_dir():
         raise InputError(f"the report must be an .html file in a folder that exists, not {path}")
-    if Path(path).is_dir() or not os.access(path if Path(path).exists() else Path(path).parent, os.W_OK):
+    real = Path(os.path.realpath(path))  # the new page is written beside the old one
+    if real.is_dir() or not all(os.access(x, os.W_OK) for x in (real, real.parent) if x.exists()):
         raise InputError(f"cannot write the report {path}: choose another file or folder")
     if not find_spec("matplotlib"):
         raise InputError("the report needs Matplotlib: pip install 'tensmith[report]'")
 
 
 def write_report(tuning: Tuning, path: File) -> None:
+    """A failure is only a warning, since raising would cost the caller the tuned model."""
+    try:
+        with replacing(path) as file:
+            file.write(_page(tuning).encode())
+    except TensmithError as error:
+        logger.warning("the model is tuned, but there is no new report: %s", error)
+
+
+def _page(tuning: Tuning) -> str:
     gains = sorted(tuning.gains, key=lambda gain: -gain.untuned_seconds)
     before, after = (milliseconds(seconds * 1e3) for seconds in (tuning.untuned_seconds, tuning.tuned_seconds))
     effort = f"{len(tuning.trials)} trials in {tuning.history[-1].seconds:.0f} s"
@@ -55,10 +66,7 @@ def write_report(tuning: Tuning, path: File) -> None:
     if gains:
         parts.append(f"<h2>Gain for each kernel</h2>{_bars(gains[:_MOST_BARS])}")
         parts.append(f"<h2>Roofline</h2>{_roofline(gains, tuning.roof)}<h2>Kernels</h2>{_table(gains)}")
-    try:
-        Path(path).write_text("\n".join([*parts, "</html>"]), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write the report {path}: {error.strerror}") from None
+    return "\n".join([*parts, "</html>"])
 
 
 def _axes(height: float, x: str, y: str) -> Axes:

@@ -12,6 +12,7 @@ import tensmith as ts
 from tensmith.cli import options
 from tensmith.cli.devices import Cluster, Key
 from tensmith.cli.output import report
+from tensmith.errors import RecordError
 from tensmith.reports import milliseconds
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def tune(
 ) -> None:
     """Find the fastest kernels for a model, and keep them in a log."""
     from tensmith.cli.arrays import read_files
+    from tensmith.dispatch.log import load_from_file
+    from tensmith.dispatch.records import Verdict
 
     log = log or Path(f"{Path(model).stem}.tuning.jsonl")
     with _Bar() as bar:
@@ -72,6 +75,8 @@ def tune(
             bundled=bundled,
         )
     end, verdict = bar.states[-1], tuned.verdict
+    if not any(isinstance(x, Verdict) and x.timestamp == verdict.timestamp for x in load_from_file(log)):
+        raise RecordError(f"the result could not be written to the log {log}: make room, and tune again to resume")
     before, after = verdict.untuned_seconds * 1e3, verdict.tuned_seconds * 1e3
     speedup = before / after if after else 1.0
     data = {"before_ms": before, "after_ms": after, "speedup": speedup, "trials": end.trials, "log": str(log)}

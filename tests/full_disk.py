@@ -1,0 +1,15 @@
+"""Makes writes fail in the system call, as on a full disk."""
+
+import resource
+from contextlib import contextmanager
+
+
+@contextmanager
+def room_for(size):
+    """No file may grow beyond this many bytes."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)

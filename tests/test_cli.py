@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from full_disk import room_for
 from onnx_text import model
 from small_models import classifier, classify, lookup
 
@@ -93,6 +94,30 @@ def test_tune_shows_progress_and_leaves_a_log_for_the_other_commands(tensmith):
     assert re.search(r"before .* ms\nafter .* ms", tensmith("tune net.onnx --budget 0.1 --size batch=64").out)
     assert "scores" in tensmith(f"run net.onnx x.npy --records {report['log']}").out
     assert "another model" in tensmith(f"inspect lookup.onnx --show plan --records {report['log']}").err
+
+
+def test_tuning_fails_if_its_log_cannot_hold_the_result(tensmith):
+    with room_for(10):
+        assert "could not be written to the log" in tensmith("tune net.onnx --budget 0.01", 1).err
+
+
+@pytest.mark.parametrize("name", ["y.npy", "y.npz"])
+def test_a_full_disk_leaves_the_old_outputs(tensmith, name):
+    np.save("index.npy", [3, 1] * 50)
+    Path(name).write_text("old")
+    with room_for(200):
+        assert "File too large" in tensmith(f"run lookup.onnx index.npy -o {name}", 1).err
+    assert Path(name).read_text() == "old"
+
+
+def test_an_input_that_is_written_to_while_it_is_read_is_refused(tensmith, monkeypatch):
+    def load_after_a_change(file, **options):
+        np.save("x.npy", np.zeros((9, 16), np.float32))
+        return load(file, **options)
+
+    load = np.load
+    monkeypatch.setattr(np, "load", load_after_a_change)
+    assert "x.npy changed while" in tensmith("run net.onnx x.npy", 1).err
 
 
 def test_inspect_describes_a_model(tensmith):

@@ -1,6 +1,7 @@
 """Tensmith: an auto-tuning compiler for neural networks."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tensmith import origin  # noqa: F401 (notes the time)
@@ -10,11 +11,13 @@ from tensmith.errors import (
     InputError,
     ModelError,
     RecordError,
+    ResourceError,
     RunError,
     TargetError,
     TensmithError,
     UnsupportedError,
 )
+from tensmith.limits import explaining_limits
 
 if TYPE_CHECKING:
     from tensmith import autotune, ops, te
@@ -40,10 +43,10 @@ if TYPE_CHECKING:
 __all__ = [
     "ClusterError",
     "ConfigError", "ExecutionMode", "ExecutionOrder", "Graph", "GraphBuilder", "GraphOptimizationLevel", "IOBinding",
-    "InferenceSession", "InputError", "Model", "ModelError", "NodeArg", "OrtValue", "RecordError", "RunError",
-    "RunOptions", "SessionOptions", "StatefulModel", "Target", "TargetError", "TensmithError", "UnsupportedError",
-    "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target", "load", "ops",
-    "set_default_logger_severity", "te", "tune", "zoo",
+    "InferenceSession", "InputError", "Model", "ModelError", "NodeArg", "OrtValue", "RecordError", "ResourceError",
+    "RunError", "RunOptions", "SessionOptions", "StatefulModel", "Target", "TargetError", "TensmithError",
+    "UnsupportedError", "autotune", "compile", "constant", "get_available_providers", "get_device", "get_target",
+    "load", "ops", "set_default_logger_severity", "te", "tune", "zoo",
 ]  # fmt: skip
 
 # Each is imported when it is first asked for, so that a program loads only what it uses.
@@ -62,13 +65,18 @@ _HOMES = {
 }
 
 
+@explaining_limits("import Tensmith's libraries")
+def _import(module: str) -> ModuleType:
+    return import_module(f"{__name__}.{module}")
+
+
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
     if name in _MODULES:
-        return import_module(f"{__name__}.{_MODULES[name]}")
+        return _import(_MODULES[name])
     if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(_import(_HOMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -17,6 +17,7 @@ from tensmith.errors import InputError, OpenInputError, TargetError
 from tensmith.graph import Graph
 from tensmith.graph.collecting import free_graphs, seldom_collecting
 from tensmith.graph.shapes import Shapes
+from tensmith.limits import explaining_limits
 from tensmith.model import Model, Sizes
 from tensmith.runtime.executable import Feeds, check_threads
 from tensmith.runtime.files import File
@@ -31,6 +32,7 @@ _NARROW = ("int16", "bf16")  # the most accurate first
 PRECISIONS = (FP32, *_NARROW, MIXED)
 
 
+@explaining_limits("compile the model")
 def compile(
     model: Source,
     shapes: Shapes | None = None,
@@ -60,6 +62,7 @@ def compile(
     with bundled_records(bundled), nullcontext() if records is None else apply_history_best(records):
         dispatch = copy_context()  # a model that is built only when it runs still gets the configs in force now
 
+    @explaining_limits("compile the model")  # perhaps long after this call
     def build(graph: Graph) -> Model:
         return Model(dispatch.copy().run(compiler.compile_graph, graph, machine), threads)
 
@@ -75,6 +78,7 @@ def compile(
     return compiled
 
 
+@explaining_limits("tune the model")
 def tune(
     model: Source,
     budget: float = 120,

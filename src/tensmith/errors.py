@@ -41,6 +41,10 @@ class ClusterError(TensmithError):
     """A scheduler or its devices cannot be reached, or must not be used."""
 
 
+class ResourceError(TensmithError):
+    """The process has too little memory, or too few file descriptors, to compile or load a model."""
+
+
 class OpenInputError(UnsupportedError):
     """The graph's structure, such as a rank or an axis, depends on inputs. It compiles once they are fixed."""
 

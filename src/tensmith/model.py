@@ -12,6 +12,7 @@ from tensmith import sym
 from tensmith.arguments import check_amount, check_count
 from tensmith.dtypes import Array
 from tensmith.errors import InputError, RunError
+from tensmith.limits import explaining_limits
 from tensmith.runtime import checks, loading, saved
 from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.builds import best_build, check_alike
@@ -169,13 +170,15 @@ class Model:
         return Conditions(self.target.name, self.threads, {name: x.shape for name, x in feeds.items()})
 
 
-def load(path: File, threads: int | None = None, *, target: str | Target = "host", mapped: bool = True) -> Model:
+@explaining_limits("load the model")
+def load(path: File, threads: int | None = None, *, target: str | Target = "host", mapped: bool = False) -> Model:
     """Opens a .tsm file. It holds native code, so trust it as you would a shared library.
 
     Args:
         threads: How many threads one call uses. The default is as many as the process may run.
         target: The machine to choose the file's best code for.
-        mapped: Whether to use the weights in the file, where processes share them, or to make a private copy.
+        mapped: Whether to use the weights in the file, where unrelated processes share them, instead of a private copy.
+            Nothing may then write into the file while the model lives.
     """
     threads, builds = check_threads(threads), tuple(saved.read(path, mapped))
     return Model(best_build(builds, target, threads), threads, builds)

@@ -14,6 +14,7 @@ from tensmith.errors import InputError, ModelError
 from tensmith.frontends import zoo
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes, fix_shapes
+from tensmith.limits import explaining_limits
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -59,15 +60,20 @@ def is_onnx(model: object) -> bool:
 
 
 def opened(model: Source) -> Source:
-    """For a graph that is compiled at once, and so needs no copy of an ONNX file's weights."""
-    if isinstance(model, Graph) or not is_onnx(model):
+    """The model in a form that may be compiled several times, always from one version of its files."""
+    if isinstance(model, Graph):
+        return model
+    if _is_torch(model):
+        return load_graph(model, {})
+    if not is_onnx(model):
         return model
     from tensmith.frontends.onnx import read_onnx
 
     return read_onnx(model)
 
 
-def load_graph(model: Source, shapes: Shapes) -> Graph:
+def load_graph(model: Source, shapes: Shapes, disposable: bool = False) -> Graph:
+    """A `disposable` graph is built at most once, which lets the build free an ONNX file's weights as it packs them."""
     if isinstance(model, Graph):
         return fix_shapes(model, shapes)
     if _is_torch(model):
@@ -75,7 +81,7 @@ def load_graph(model: Source, shapes: Shapes) -> Graph:
     if is_onnx(model):
         from tensmith.frontends.onnx import import_onnx
 
-        return import_onnx(model, shapes)
+        return import_onnx(model, shapes, disposable=disposable)
     if not isinstance(model, str):
         raise ModelError(
             "a model is an ONNX file or ModelProto, a PyTorch module or exported program, a Graph or a name from the "
@@ -86,9 +92,10 @@ def load_graph(model: Source, shapes: Shapes) -> Graph:
     return zoo.get(model, shapes)
 
 
-def graph_of(model: Source, shapes: Shapes | None, example_inputs: Any = None) -> Graph:
+@explaining_limits("read the model")
+def graph_of(model: Source, shapes: Shapes | None, example_inputs: Any = None, disposable: bool = False) -> Graph:
     """From the arguments of `compile`, as users give them."""
-    return load_graph(*with_shapes(model, shapes, example_inputs))
+    return load_graph(*with_shapes(model, shapes, example_inputs), disposable)
 
 
 def checked_shapes(shapes: Shapes | None) -> dict[str, Sequence[int | str | None]]:

@@ -13,6 +13,7 @@ from tensmith.frontends.onnx import OnnxFile, OnnxSource, import_onnx, read_onnx
 from tensmith.frontends.onnx.inputs import ANY_RANK, declared_spec, fed_inputs
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
+from tensmith.limits import explaining_limits
 from tensmith.model import Model
 from tensmith.reports import Profile
 from tensmith.runtime import checks
@@ -29,9 +30,10 @@ def compile_onnx(
     """What `build` makes of the model, or a SpecializingModel if that has to wait for the inputs."""
     file = read_onnx(source)
     try:
-        graph = import_onnx(file, shapes)
+        graph = import_onnx(file, shapes, disposable=True)
     except OpenInputError as error:
-        return SpecializingModel(file, shapes or {}, error, build, target, threads)
+        cause = error.with_traceback(None)  # its frames hold the weights that were read so far
+        return SpecializingModel(file, shapes or {}, cause, build, target, threads)
     del file  # it holds a second copy of the smaller weights
     return build(graph)
 
@@ -49,7 +51,7 @@ class SpecializingModel(Model):
         threads: int | None,
     ) -> None:
         self._file = file.private()
-        self._shapes, self._build, self._cause = dict(shapes), build, cause.with_traceback(None)
+        self._shapes, self._build, self._cause = dict(shapes), build, cause
         self._by_value, self._by_shape = cause.values, cause.shapes
         self._cases: dict[Hashable, Model] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child may inherit one that is held
@@ -88,6 +90,7 @@ class SpecializingModel(Model):
         values = tuple((name, arrays[name].shape, arrays[name].tobytes()) for name in sorted(self._by_value))
         return values, tuple((name, arrays[name].shape) for name in sorted(self._by_shape))
 
+    @explaining_limits("read the model")
     def _import(self, arrays: Mapping[str, Array]) -> Graph:
         """Fixing some inputs may bring to light that more decide the structure."""
         while True:

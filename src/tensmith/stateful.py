@@ -41,7 +41,7 @@ class StatefulModel:
         **options: Any,
     ) -> None:  # fmt: skip
         api.check_options(options, "StatefulModel")
-        graph = sources.graph_of(sources.opened(model), shapes, example_inputs)
+        graph = sources.graph_of(model, shapes, example_inputs, disposable=True)
         self.ties = _spelled_out(ties, graph)
         tied = set(self.ties.values())
         self.inputs = tuple(spec for spec in graph.input_specs if spec.name not in tied)

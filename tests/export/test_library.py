@@ -163,6 +163,16 @@ def test_only_the_exported_weights_are_taken(library, tmp_path):
         assert library("create", os.fsencode(path), 1, byref(model)) == "BAD_FILE" and not model
 
 
+def test_writing_into_the_weights_leaves_a_model_alone(library, context):
+    good = (path := library.files.weights).read_bytes()
+    try:
+        for contents in (bytes(len(good)), b""):
+            path.write_bytes(contents)
+            library.check_a_run(context, 5)
+    finally:
+        path.write_bytes(good)
+
+
 def test_any_thread_count_gives_the_right_result(library):
     for threads in range(1, 65):
         library.check_a_run(context := library.context(threads), 700, seed=threads)

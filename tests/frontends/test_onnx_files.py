@@ -1,5 +1,7 @@
 """Files as people have them, broken ones, and the limits."""
 
+import hashlib
+import os
 import sys
 
 import numpy as np
@@ -70,13 +72,13 @@ def test_external_weights_at_an_odd_offset(tmp_path):
     assert_array_equal(ts.compile(with_external_weights(tmp_path / "m.onnx", "data/w.bin", offset=1))(X), X * X)
 
 
-def test_weights_over_two_gigabytes_are_mapped_and_not_read(tmp_path):
-    rows = 2**28
+def test_weights_may_lie_beyond_four_gigabytes(tmp_path):
     with (tmp_path / "w.bin").open("wb") as file:
-        file.seek((rows - 1) * X.nbytes)
+        file.seek(5 << 30)
         file.write(X.tobytes())
-    graph = "(float[3] x) => (float[3] y) <int64 last = {-1}> { row = Gather(w, last) y = Mul(x, row) }"
-    assert_array_equal(ts.compile(with_external_weights(tmp_path / "m.onnx", "w.bin", graph, (rows, 3)))(X), X * X)
+    assert_array_equal(ts.compile(with_external_weights(tmp_path / "m.onnx", "w.bin", offset=5 << 30))(X), X * X)
+    with pytest.raises(ModelError, match="offset is -4"):
+        ts.compile(with_external_weights(tmp_path / "m.onnx", "w.bin", offset=-4))
 
 
 def test_the_links_of_a_hugging_face_cache_work(tmp_path):
@@ -86,6 +88,48 @@ def test_the_links_of_a_hugging_face_cache_work(tmp_path):
     (snapshot / "model.onnx").symlink_to("../../blobs/1f")
     (snapshot / "model.onnx_data").symlink_to("../../blobs/2e")
     assert_array_equal(ts.compile(snapshot / "model.onnx")(X), X * X)
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(os.path.relpath(target, path.parent))
+    return path
+
+
+def cached(cache, name, contents, shared, repository="models--us--net"):
+    """Lays a file out as huggingface_hub does, in its repository's blobs or in the store that all of them share."""
+    digest = hashlib.sha256(contents).hexdigest()
+    blob = cache / repository / "blobs" / digest[::-1]
+    real = cache / "blobs" / digest[:2] / digest if shared else blob
+    real.parent.mkdir(parents=True, exist_ok=True)
+    real.write_bytes(contents)
+    return link(cache / repository / "snapshots/abc" / name, link(blob, real) if shared else blob)
+
+
+@pytest.mark.parametrize("folder", ["", "onnx/"])
+@pytest.mark.parametrize("model_is_shared", [False, True])
+@pytest.mark.parametrize("weights_are_shared", [False, True])
+def test_the_shared_blobs_of_a_hugging_face_cache_work(tmp_path, folder, model_is_shared, weights_are_shared):
+    (tmp_path / "disk").mkdir()
+    cache, contents = link(tmp_path / "hub", tmp_path / "disk"), with_external_weights(tmp_path / "m", "w").read_bytes()
+    cached(cache, f"{folder}w", X.tobytes(), weights_are_shared)
+    assert_array_equal(ts.compile(cached(cache, f"{folder}model.onnx", contents, model_is_shared))(X), X * X)
+
+
+def test_other_links_out_of_a_hugging_face_cache_are_refused(tmp_path):
+    cache, contents = tmp_path / "hub", with_external_weights(tmp_path / "m", "w").read_bytes()
+    path = cached(cache, "model.onnx", contents, shared=True)
+    (other := tmp_path / "other.bin").write_bytes(X.tobytes())
+    for target in [
+        other,
+        link(cache / "models--us--net/blobs/2e", other),
+        link(cache / "models--us--net/blobs/3e", link(cache / "blobs/3f/3f00", other)),
+        *(cached(cache, "w", X.tobytes(), shared, f"models--them--{shared}") for shared in (False, True)),
+    ]:
+        weights = link(path.with_name("w"), target)
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            import_onnx(path)
+        weights.unlink()
 
 
 @pytest.mark.parametrize("location", ["../other.bin", "{}/other.bin", "link"])

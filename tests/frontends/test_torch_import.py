@@ -46,6 +46,19 @@ def test_a_saved_program_keeps_its_derived_sizes_and_their_ranges(tmp_path):
             model(*(randn(n, 3) for n in rows))
 
 
+@pytest.mark.parametrize("kept", [0.5, 1])
+def test_a_program_that_is_written_to_while_it_is_read_is_refused(tmp_path, monkeypatch, kept):
+    def load_after_a_change(file):
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+        return load(file)
+
+    load, path = torch.export.load, tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(nn.Linear(3, 2), (randn(3),)), path)
+    monkeypatch.setattr(torch.export, "load", load_after_a_change)
+    with pytest.raises(ts.ModelError, match="changed while it was being read"):
+        ts.compile(path)
+
+
 @pytest.mark.parametrize("saved", [False, True])
 def test_sizes_that_would_take_another_branch_are_refused(tmp_path, saved):
     module = Function(lambda x: x + 1 if x.shape[0] % 2 else x - 1)

@@ -11,6 +11,7 @@ import tensmith as ts
 from tensmith.dtypes import int8, int32, uint8
 from tensmith.graph import constant
 from tensmith.program import weights
+from tensmith.runtime import parallel
 
 AFTER_THE_MAIN_THREAD = """
 import threading
@@ -32,8 +33,8 @@ def test_a_thread_compiles_after_the_main_one_has_ended():
 
 
 def test_a_failure_in_another_thread_is_raised(monkeypatch):
-    monkeypatch.setattr(weights, "available_cores", lambda: 2)
-    monkeypatch.setattr(weights, "_FOR_A_THREAD", 1)
+    monkeypatch.setattr(parallel, "available_cores", lambda: 2)
+    monkeypatch.setattr(parallel, "_BYTES_FOR_A_THREAD", 1)
     here, failed, block = threading.current_thread(), threading.Event(), weights.Weights()
 
     def pack(array):

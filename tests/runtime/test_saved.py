@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import platform
+import re
 import struct
 import subprocess
 import sys
@@ -18,13 +19,22 @@ from small_models import classifier, classify, lookup
 import tensmith as ts
 from tensmith import sym
 from tensmith.cli import main
-from tensmith.runtime import saved
+from tensmith.runtime import reading, saved
 from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.externals import External
 from tensmith.runtime.memory import address_of
 
 # tensmith compile classifier.onnx -o format1.tsm --target x86-64 --target aarch64, of small_models.classifier()
 FORMAT_1 = Path(__file__).with_name("format1.tsm")
+# tensmith compile loop.onnx -o format1_loop.tsm --target x86-64 --target aarch64 --threads 4 by version 0.3.0, of LOOP
+FORMAT_1_LOOP = Path(__file__).with_name("format1_loop.tsm")
+LOOP = """(float[n] x, int64 trips, int64[m] index) => (float[n] y, int64[1,?] found, float[m] picked)
+    <bool yes = {1}, float step = {0.5}> {
+    y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[n] a) => (bool more, float[n] b)
+        { more = Identity(go) b = Add(a, step) }>
+    found = NonZero(y)
+    [pick] picked = Gather(y, index)
+}"""
 X = np.random.default_rng(0).standard_normal((5, 16), np.float32)
 FOREIGN = "aarch64" if platform.machine() == "x86_64" else "x86-64"
 
@@ -66,6 +76,21 @@ def test_a_file_of_format_1_still_opens():
     assert_classifies(loaded)
 
 
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_the_code_in_a_file_of_format_1_keeps_its_contract(tmp_path, saved_again):
+    """It brings its own pool and allocator, and meets today's runtime in threads, growing memory, clocks and faults."""
+    loaded, fresh = ts.load(FORMAT_1_LOOP, threads=4), ts.compile(parse(LOOP))
+    if saved_again:
+        loaded.save(tmp_path / "m.tsm")
+        loaded = ts.load(tmp_path / "m.tsm", threads=4)
+    for size in (10, 1 << 22, *[100] * 50):
+        feeds = {"x": -np.arange(size, dtype=np.float32) % 7 - 2, "trips": np.int64(4), "index": np.int64([3, 1])}
+        np.testing.assert_equal(loaded.run(feeds), fresh.run(feeds))
+    assert loaded.profile(feeds, seconds=0).kernels
+    with pytest.raises(ts.RunError, match=r"out of range.*pick"):
+        loaded.run(feeds | {"index": np.int64([100])})
+
+
 def test_a_model_without_weights_reports_its_faults(tmp_path):
     ts.compile(parse("(int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")).save(tmp_path / "m.tsm")
     loaded = ts.load(tmp_path / "m.tsm")
@@ -88,11 +113,53 @@ def test_a_saved_model_names_the_c_functions_that_it_needs(model, file):
 
 
 def test_weights_are_used_where_they_are_mapped(file):
-    loaded = ts.load(file)
+    loaded = ts.load(file, mapped=True)
     assert_classifies(loaded)
     (line,) = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(file) in line]
     start, end = (int(address, 16) for address in line.split()[0].split("-"))
     assert line.split()[1] == "r--s" and start <= address_of(loaded._executable.artifact.weights) < end
+
+
+@pytest.mark.parametrize("contents", [b"", bytes(1 << 20)], ids=["truncated", "overwritten"])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_writing_into_a_file_leaves_its_loaded_model_alone(file, contents, has_run):
+    loaded, before = ts.load(file), file.read_bytes()
+    if has_run:
+        assert_classifies(loaded)
+    file.write_bytes(contents)
+    assert_classifies(loaded)
+    loaded.save(file)
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize(("kept", "message"), [(0.5, "truncated while"), (1, "damaged")])
+def test_a_file_that_is_written_to_while_it_loads_is_refused(file, monkeypatch, kept, message):
+    def read_after_a_change(*arguments):
+        file.write_bytes(file.read_bytes()[::-1][: int(kept * file.stat().st_size)])
+        reading.read_into(*arguments)
+
+    monkeypatch.setattr(saved, "read_into", read_after_a_change)
+    with pytest.raises(ts.ModelError, match=message):
+        ts.load(file)
+
+
+IN_A_FORKED_WORKER = """
+import os, sys, tensmith
+model = tensmith.load(sys.argv[1], threads=1)
+model([1])
+if not os.fork():
+    assert model(range(0, 1 << 24, 512))[-1]  # it reads every page
+    print(open("/proc/self/smaps_rollup").read(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_forked_workers_share_the_weights(file):
+    ts.compile(lookup(rows=1 << 24)).save(file)
+    usage = subprocess.check_output([sys.executable, "-c", IN_A_FORKED_WORKER, file], text=True)
+    shared, own = (int(re.search(rf"{kind}_Dirty:\s*(\d+)", usage)[1]) << 10 for kind in ("Shared", "Private"))
+    assert own < file.stat().st_size / 2 and shared > file.stat().st_size
 
 
 @pytest.mark.parametrize(

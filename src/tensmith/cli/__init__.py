@@ -10,6 +10,7 @@ from typer import Exit, Option, Typer
 import tensmith
 from tensmith.cli import compiling, devices, exporting, inspecting, records, running, tuning
 from tensmith.errors import TensmithError
+from tensmith.limits import explaining_limits
 from tensmith.reports import printable
 
 app = Typer(
@@ -42,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a name
     try:
-        app(arguments, prog_name="tensmith")
+        with explaining_limits("run the command"):
+            app(arguments, prog_name="tensmith")
     except TensmithError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

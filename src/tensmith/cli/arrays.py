@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensmith.dtypes import Array, bfloat16
 from tensmith.errors import InputError
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.runtime.files import replacing
+from tensmith.runtime.reading import FileVersion
 
 
 class InputFile(NamedTuple):
@@ -55,14 +57,14 @@ def feeds_from(files: Sequence[InputFile], inputs: Sequence[TensorSpec]) -> dict
 
 
 def _read(path: Path) -> Array | dict[str, Array]:
-    try:
-        with path.open("rb") as file:
+    with FileVersion(path, InputError).open() as file:
+        try:
             content = np.load(file, allow_pickle=False)
             return content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except Exception as error:  # NumPy passes on whatever zipfile, zlib and tokenize raise
-        raise InputError(f"{path} is not an intact .npy or .npz file of numbers") from error
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # NumPy passes on whatever zipfile, zlib and tokenize raise
+            raise InputError(f"{path} is not an intact .npy or .npz file of numbers") from error
 
 
 def check_destination(path: Path, outputs: int, sources: Sequence[Path]) -> None:
@@ -93,4 +95,6 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
 
 def _write(file: IO[bytes], array: Array) -> None:
     """The format has no bfloat16; float32 holds every one exactly."""
-    np.save(file, array.astype(np.float32) if array.dtype.name == bfloat16.name else array, allow_pickle=False)
+    array = array.astype(np.float32) if array.dtype.name == bfloat16.name else array
+    writer = SimpleNamespace(write=file.write)  # NumPy writes a real file through C, and ignores a failure to flush
+    np.save(writer, array, allow_pickle=False)

@@ -30,6 +30,7 @@ def compile(
     as_json: options.Json = False,
 ) -> None:
     """Compile a model for one or more machines, and save it."""
+    from tensmith.sources import opened
     from tensmith.target import get_target
 
     if options.is_saved(model):
@@ -38,8 +39,8 @@ def compile(
     if not options.is_saved(str(output)):
         raise InputError(f"the output file must end in .tsm, which {output} does not")
     machines = {get_target(description): description for description in target or ["host"]}
-    settings = threads, precision, records, bundled
-    first, *others = (options.open_model(model, shape, name, *settings) for name in machines.values())
+    source, settings = opened(model), (threads, precision, records, bundled)
+    first, *others = (options.open_model(source, shape, name, *settings) for name in machines.values())
     first.save(output, also=others)
     names, size = [machine.name for machine in machines], output.stat().st_size
     data = {"file": str(output), "bytes": size, "targets": names}

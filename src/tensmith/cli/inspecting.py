@@ -45,7 +45,7 @@ def inspect(
     if show is None:
         _describe(model, shapes, as_json)
         return
-    graph = compiler.prepare(sources.load_graph(sources.opened(model), shapes), machine)
+    graph = compiler.prepare(sources.load_graph(model, shapes), machine)
     with bundled_records(bundled), applying(records, explain=show == "plan"):
         plan = make_plan(graph, machine)
     text = compiler.show(graph, plan, show).expandtabs()
@@ -69,10 +69,10 @@ def _describe_saved(model: str, as_json: bool) -> None:
 
 
 def _describe(model: str, shapes: Shapes, as_json: bool) -> None:
-    from tensmith.sources import load_graph, opened
+    from tensmith.sources import load_graph
 
     try:
-        graph = load_graph(opened(model), shapes)
+        graph = load_graph(model, shapes)
     except OpenInputError as error:
         reason = f"it is compiled when it runs, for the inputs that it meets: {error}"
         report(as_json, {"supported": True, "reason": reason}, f"The model is supported, but {reason}")

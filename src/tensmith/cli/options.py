@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import tensmith as ts
 from tensmith.cli.output import applying
 from tensmith.errors import InputError
+
+if TYPE_CHECKING:
+    from tensmith.sources import Source
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="An ONNX, .pt2 or .tsm file, or a name from the zoo.")]
 Shapes = Annotated[
@@ -41,7 +44,7 @@ def is_saved(model: str) -> bool:
 
 
 def open_model(
-    model: str,
+    model: Source,
     shape: list[str] | None,
     target: str | ts.Target,
     threads: int | None,
@@ -51,7 +54,7 @@ def open_model(
     explain: bool = False,
 ) -> ts.Model:
     """Compiles the model, or loads a saved one. `explain` reports the records that were of no use."""
-    if not is_saved(model):
+    if not isinstance(model, str) or not is_saved(model):
         with applying(records, explain):
             shapes = parse_shapes(shape)
             return ts.compile(model, shapes, target=target, threads=threads, precision=precision, bundled=bundled)

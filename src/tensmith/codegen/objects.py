@@ -19,10 +19,12 @@ from typing import Self
 from tensmith.codegen import llvm_driver
 from tensmith.codegen.cache import KernelCache, cache_folder
 from tensmith.codegen.llvm_driver import Machine
+from tensmith.limits import MIB, has_room_for_threads, require_room
 from tensmith.target import Target, available_cores
 
 _TEXT_FOR_A_PROCESS = 150_000  # characters that take LLVM somewhat longer than a child takes to start
 _MOST_PROCESSES = 16
+_LLVM_BYTES, _LLVM_GROWTH = 16 * MIB, 64  # what compiling a module may take: at least, and for each character
 
 
 def compile_modules(modules: Iterable[str], target: Target) -> list[bytes]:
@@ -95,6 +97,7 @@ class Batch:
         return key in self._objects or key in self._missing
 
     def _compile(self, key: str, text: str) -> None:
+        require_room(_LLVM_BYTES + _LLVM_GROWTH * len(text))
         self._arrived.append((key, llvm_driver.object_code(text, self._machine)))
         self._keep_arrivals()
 
@@ -108,6 +111,8 @@ class Batch:
     def _start_child(self) -> None:
         count = len(self._children) + 2  # of processes, with one more
         if sys.executable and self._backlog.is_enough_for(count) and count <= min(available_cores(), _MOST_PROCESSES):
+            if not has_room_for_threads(1):
+                return
             with suppress(OSError, RuntimeError):  # the system allows no more processes, or no more threads
                 self._children.append(child := _child())
                 (feeder := Thread(target=self._feed, args=(child,))).start()

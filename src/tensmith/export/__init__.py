@@ -13,8 +13,9 @@ from tensmith.export.header import header_text
 from tensmith.export.library import library_objects
 from tensmith.export.linker import Linker
 from tensmith.export.weights import WeightsFile
+from tensmith.limits import explaining_limits
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.files import File, as_path, replacing
+from tensmith.runtime.files import File, as_path, flush_to_disk, replacing
 from tensmith.target.features import ARM, X86
 
 __all__ = ["Exported", "export_artifact"]
@@ -30,6 +31,7 @@ class Exported:
     weights: Path
 
 
+@explaining_limits("export the model")
 def export_artifact(artifact: Artifact, folder: File, name: str) -> Exported:
     """No file is replaced until all four are written."""
     _check(artifact, name)
@@ -88,4 +90,4 @@ def _write(contents: Mapping[Path, Iterable[bytes | memoryview]]) -> None:
         for path, parts in contents.items():
             file = drafts.enter_context(replacing(path))
             file.writelines(parts)
-            file.flush()  # a full disk shows now
+            flush_to_disk(file)

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from tensmith.compute.tensor import Tensor, reduce
 from tensmith.dtypes import Array, DType
 from tensmith.errors import ModelError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
+from tensmith.limits import require_room_for_product
 from tensmith.loops import expr as e
 from tensmith.ops.broadcast import broadcast_index, broadcast_requirements, broadcast_shapes
 from tensmith.ops.elementwise import cast, widen
@@ -42,7 +44,10 @@ class Matmul(Op):
 
     def fold(self, a: Array, b: Array) -> Array:
         with np.errstate(all="ignore"):
-            return np.asarray(a.astype(self.total.numpy) @ b.astype(self.total.numpy))
+            a, b = a.astype(self.total.numpy), b.astype(self.total.numpy)
+            batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+            require_room_for_product(batch * a.shape[-2] * b.shape[-1] * a.itemsize)
+            return np.asarray(a @ b)
 
     def flops(self, a: TensorType, b: TensorType) -> Dim:
         return 2 * self.infer(a, b).size * b.shape[-2]

@@ -1,20 +1,16 @@
 """The constants of a model, packed into one block in the order that kernels first read them."""
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from threading import Thread
 
 import numpy as np
 
 from tensmith.dtypes import Array
 from tensmith.graph import Value
-from tensmith.runtime.abi import ALIGNMENT, HUGE_PAGE
-from tensmith.runtime.memory import allocate_weights, let_go_of_pages
-from tensmith.target import available_cores
-
-_FOR_A_THREAD = 8 << 20  # bytes
-_MOST_THREADS = 4  # each holds a packed copy of one constant
+from tensmith.runtime.abi import ALIGNMENT
+from tensmith.runtime.disposable import Disposal, is_disposed_of
+from tensmith.runtime.memory import allocate_weights
+from tensmith.runtime.parallel import drain
 
 
 @dataclass(frozen=True)
@@ -24,6 +20,8 @@ class Weight:
 
 @dataclass(frozen=True)
 class Packing:
+    """`pack` may read no constant but the one that it is given, since the others may have been disposed of."""
+
     name: Hashable  # tells apart the ways of packing one constant
     pack: Callable[[Array], Array] = field(compare=False)  # it may return a view, which is copied once
 
@@ -41,7 +39,7 @@ class Weights:
         """Where the constant lies in the block, as it is or rearranged."""
         if (key := (value, packing)) not in self._places:
             array, kind = value.data, (value.type, packing)
-            assert array is not None
+            assert array is not None and not is_disposed_of(array)
             if packing and kind not in self._packed_bytes:  # the first of its kind shows how large they all are
                 array, packing = packing.pack(array), None
                 self._packed_bytes[kind] = array.nbytes
@@ -52,38 +50,13 @@ class Weights:
 
     def block(self) -> Array:
         """Only once: it lets go of each array that it has copied."""
-        block = allocate_weights(self._size)
-        _in_threads(min(available_cores(), _MOST_THREADS, self._size // _FOR_A_THREAD), lambda: self._fill(block))
-        return block
+        block, disposal = allocate_weights(self._size), Disposal(source for _, source, _ in self._parts)
 
-    def _fill(self, block: Array) -> None:
-        while True:
-            try:
-                span, source, packing = self._parts.pop()
-            except IndexError:
-                return
+        def fill(part: tuple[slice, Array, Packing | None]) -> None:
+            span, source, packing = part
             array = packing.pack(source) if packing else source
             np.copyto(block[span].view(array.dtype).reshape(array.shape), array)
-            if source.nbytes >= HUGE_PAGE:
-                let_go_of_pages(source)
+            disposal.done_with(source)
 
-
-def _in_threads(count: int, work: Callable[[], None]) -> None:
-    """In this thread and any more that start. An executor would refuse all work once the main thread has ended."""
-    failures, helpers = list[Exception](), list[Thread]()
-
-    def attempt() -> None:
-        try:
-            work()
-        except Exception as error:
-            failures.append(error)
-
-    with suppress(RuntimeError):
-        for _ in range(count - 1):
-            (helper := Thread(target=attempt)).start()
-            helpers.append(helper)
-    attempt()
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]
+        drain(self._parts, fill, self._size)
+        return block

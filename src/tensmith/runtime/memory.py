@@ -1,7 +1,6 @@
 """Arrays as generated code sees them."""
 
 import mmap
-from contextlib import suppress
 from ctypes import c_int64
 
 import numpy as np
@@ -36,20 +35,6 @@ def map_weights(descriptor: int, size: int) -> Array:
     memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
     prefer_huge_pages(memory)
     return np.frombuffer(memory, np.uint8)
-
-
-class FileMap(mmap.mmap):
-    """A read-only mapping of a file that a model is compiled from."""
-
-
-def let_go_of_pages(array: Array) -> None:
-    """If the array lies in a FileMap, that stops counting as this process's memory until it is read again."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    if isinstance(owner, FileMap):
-        with suppress(OSError):  # a process that has locked its memory keeps them
-            owner.madvise(mmap.MADV_DONTNEED)
 
 
 def page_aligned(weights: Array) -> Array:

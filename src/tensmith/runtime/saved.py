@@ -4,7 +4,6 @@ import json
 import os
 import struct
 from collections.abc import Sequence
-from io import BufferedReader
 from typing import BinaryIO
 
 import xxhash
@@ -17,6 +16,7 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.files import File, as_path, replacing
 from tensmith.runtime.forks import no_fork
 from tensmith.runtime.memory import allocate_weights, map_weights
+from tensmith.runtime.reading import read_into
 
 FORMAT = 1  # of the layout, the index, and what saved code expects of its caller (runtime.abi)
 
@@ -66,8 +66,11 @@ class _Body:
         return self._offsets[key], data.nbytes
 
 
-def read(file: File, mapped: bool = True) -> list[Artifact]:
-    """Every byte is checked first: damaged code would link without complaint, or end the process."""
+def read(file: File, mapped: bool = False) -> list[Artifact]:
+    """Every byte is checked first: damaged code would link without complaint, or end the process.
+
+    The check is of the private copy, so it also finds a file that was written to while it was being read.
+    """
     path = as_path(file)
     try:
         if path.exists() and not path.is_file():
@@ -77,6 +80,8 @@ def read(file: File, mapped: bool = True) -> list[Artifact]:
             contents = map_weights(stream.fileno(), size) if mapped else _copy(stream, size)
     except OSError as error:
         raise ModelError(f"cannot read {file}: {error.strerror}") from error
+    except EOFError:
+        raise ModelError(f"{file} was truncated while it was being read: try again once it is written") from None
     if xxhash.xxh3_128_digest(contents[_HEADER.size :].data) != checksum:
         raise ModelError(f"{file} is damaged: its checksum is wrong. Copy or save it again.")
     try:
@@ -107,8 +112,7 @@ def _read_header(stream: BinaryIO, file: File) -> tuple[int, bytes]:
     return size, checksum
 
 
-def _copy(stream: BufferedReader, size: int) -> Array:
-    contents = allocate_weights(size)
-    stream.seek(0)
-    stream.readinto(contents.data)
+def _copy(stream: BinaryIO, size: int) -> Array:
+    read_into(contents := allocate_weights(size), stream)
+    contents.flags.writeable = False
     return contents

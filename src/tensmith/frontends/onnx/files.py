@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import mmap
+import io
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from tensmith.errors import ModelError
+from tensmith.frontends.onnx.folders import weights_path
 from tensmith.frontends.onnx.parsing import parse_model
-from tensmith.runtime.memory import FileMap
+from tensmith.limits import explaining_limits
+from tensmith.runtime.files import as_path
+from tensmith.runtime.reading import FileVersion
+
+Contents = memoryview | FileVersion  # a file's bytes in memory, or still on disk
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {  # by their first bytes
@@ -30,64 +35,59 @@ class OnnxFile:
 
     model: ModelProto
     path: Path | None = None
-    contents: memoryview = field(default_factory=lambda: memoryview(b""))
-    copies: Mapping[str, memoryview] = field(default_factory=dict)  # of the files of weights beside it
+    contents: Contents = field(default_factory=lambda: memoryview(b""))
+    weights: dict[str, Contents] = field(default_factory=dict)  # the files beside it that have been asked for
 
+    @explaining_limits("keep a copy of the model")
     def private(self) -> OnnxFile:
         """A copy to keep, which stays as it is if the caller goes on to change their files or their ModelProto."""
         (model := ModelProto()).CopyFrom(self.model)
-        copies = {}
         for location in _locations(model) if self.path else ():
             with suppress(ModelError):  # it is raised again if the tensor is ever read
-                copies[location] = _unmapped(self.beside(location))
-        return OnnxFile(model, self.path, _unmapped(self.contents), copies)
+                self.beside(location)
+        weights: dict[str, Contents] = {location: _in_memory(file) for location, file in self.weights.items()}
+        copy = OnnxFile(model, self.path, _in_memory(self.contents), weights)
+        self.check_unchanged()
+        return copy
 
-    def beside(self, location: str) -> memoryview:
-        """The bytes of a file of weights."""
-        return self.copies[location] if location in self.copies else map_file(self._data_file(location))
-
-    def _data_file(self, location: str) -> Path:
-        """A model must not be able to read whatever it likes into its outputs, so it is kept to its own folder."""
+    def beside(self, location: str) -> Contents:
+        """A file of weights, always in the version that was first asked for."""
         if self.path is None:
             raise ModelError(f"the weights are in the file {location!r}: give the model's path, so that it is found")
-        folder, real_model = self.path.parent, self.path.resolve()
-        real = Path(os.path.realpath(folder / location.replace("\0", "")))
-        # In a Hugging Face cache, the model and its weights are both links into one folder of blobs.
-        inside = real.is_relative_to(folder.resolve()) or real.parent == real_model.parent
-        if not inside or Path(location).is_absolute() or ".." in Path(location).parts:
-            raise ModelError(f"the weights file {location!r} is outside the model's folder: move it into {folder}")
-        if not real.is_file():
-            raise ModelError(f"the weights file {location!r} is missing: it belongs in {folder}, beside the model")
-        return real
+        if location not in self.weights:
+            self.weights[location] = _version_of(weights_path(self.path, location))
+        return self.weights[location]
+
+    def check_unchanged(self) -> None:
+        """Each file vouches for its own bytes. This shows that they were all on disk at one time."""
+        for file in (self.contents, *self.weights.values()):
+            if isinstance(file, FileVersion):
+                file.check()
 
 
 OnnxSource = str | os.PathLike[str] | bytes | ModelProto | OnnxFile
 
 
+@explaining_limits("read the model")
 def read_onnx(source: OnnxSource) -> OnnxFile:
     if isinstance(source, OnnxFile):
         return source
     if isinstance(source, ModelProto):
         return OnnxFile(_checked(source, "the model"))
     if isinstance(source, bytes):
-        return _parse(memoryview(source), "the model")
+        return OnnxFile(_parse(io.BytesIO(source), "the model"), contents=memoryview(source))
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"an ONNX model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    path = Path(source).absolute()
-    return _parse(map_file(path), str(source), path)
+    file = _version_of(as_path(source).absolute())
+    with file.open() as stream:
+        return OnnxFile(_parse(stream, str(source)), file.path, file)
 
 
-def map_file(path: Path) -> memoryview:
-    """The bytes of a file, read only as they are used."""
-    try:
-        with path.open("rb") as file:
-            empty = os.fstat(file.fileno()).st_size == 0
-            data = memoryview(b"" if empty else FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
-        raise ModelError(f"{path} is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`")
-    return data
+def _version_of(path: Path) -> FileVersion:
+    with (file := FileVersion(path)).open() as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"{path} is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`")
+    return file
 
 
 def _locations(model: ModelProto) -> set[str]:
@@ -101,15 +101,18 @@ def _locations(model: ModelProto) -> set[str]:
     return {entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str)}
 
 
-def _unmapped(data: memoryview) -> memoryview:
-    return np.array(data).data.toreadonly() if isinstance(data.obj, FileMap) else data
+def _in_memory(contents: Contents) -> memoryview:
+    if isinstance(contents, memoryview):
+        return contents
+    contents.read_into(copy := np.empty(len(contents), np.uint8))
+    return copy.data.toreadonly()
 
 
-def _parse(data: memoryview, name: str, path: Path | None = None) -> OnnxFile:
-    if other := _OTHER_FORMATS.get(bytes(data[:4])):
+def _parse(stream: BinaryIO, name: str) -> ModelProto:
+    if other := _OTHER_FORMATS.get(stream.read(4)):
         raise ModelError(f"{name} is not an ONNX model but {other}")
     try:
-        return OnnxFile(_checked(parse_model(data), name), path, data)
+        return _checked(parse_model(stream), name)
     except DecodeError:
         raise ModelError(f"{name} is not an ONNX model, or is truncated: download or export it again") from None
 

@@ -33,23 +33,33 @@ from tensmith.frontends.onnx.support import require_support
 from tensmith.frontends.onnx.tensors import TensorReader, holds_nibbles
 from tensmith.graph import Graph, GraphBuilder, Value, constant, named
 from tensmith.graph.shapes import Shapes
+from tensmith.limits import MIB, require_room
 
 Attributes = Mapping[str, AttributeProto]
+_SCHEMA_BYTES = 16 * MIB  # onnx builds its table of operators in C++, on first use
 _READ_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized")  # to any other, bytes would be the wrong type
 
 
-def import_onnx(model: OnnxSource, shapes: Shapes | None = None, constants: Mapping[str, Array] | None = None) -> Graph:
+def import_onnx(
+    model: OnnxSource,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Array] | None = None,
+    disposable: bool = False,
+) -> Graph:
     """`shapes` fixes open sizes, in every input that shares their names. Inputs in `constants` leave the graph.
 
-    The graph of an OnnxFile reads its weights from the file, so it is for compiling at once. Raises OpenInputError,
-    which names inputs to fix, if a rank or an axis depends on them.
+    A `disposable` graph can be built only once, since the build frees its weights. Raises OpenInputError, which names
+    inputs to fix, if a rank or an axis depends on them.
     """
-    file = read_onnx(model) if isinstance(model, OnnxFile | ModelProto) else read_onnx(model).private()
+    file = read_onnx(model)
+    require_room(_SCHEMA_BYTES)
     require_support(file)
     graph = file.model.graph
     with GraphBuilder() as builder:
         inputs = add_inputs(builder, graph, shapes or {}, constants or {})
-        outputs = _Importer(file).graph(graph, _Scope(ChainMap(), read_opsets(file.model.opset_import)), inputs)
+        importer = _Importer(file, disposable)
+        outputs = importer.graph(graph, _Scope(ChainMap(), read_opsets(file.model.opset_import)), inputs)
+        file.check_unchanged()
         return builder.finish(outputs, metadata(file.model), [y.name for y in graph.output])
 
 
@@ -86,8 +96,8 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, file: OnnxFile) -> None:
-        self._tensors = TensorReader(file)
+    def __init__(self, file: OnnxFile, disposable: bool) -> None:
+        self._tensors = TensorReader(file, disposable)
         self._functions = local_functions(file.model)
         self._nibbles: set[Value] = set()
 

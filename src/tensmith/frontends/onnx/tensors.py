@@ -1,7 +1,9 @@
 """ONNX's element types and stored tensors."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -13,6 +15,8 @@ from tensmith.frontends.onnx.files import OnnxFile
 from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.parsing import OWN_FILE
 from tensmith.graph import TensorType
+from tensmith.runtime.disposable import DisposableAllocator
+from tensmith.runtime.reading import FileVersion
 
 ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
 _NIBBLE_TYPES: dict[int, DType] = {TensorProto.INT4: dtypes.int8, TensorProto.UINT4: dtypes.uint8}  # read as bytes
@@ -38,10 +42,14 @@ def holds_nibbles(tensor: TensorProto | SparseTensorProto) -> bool:
 
 
 class TensorReader:
-    """Gives a model's tensors as arrays. Large ones are views of the files that hold them."""
+    """Gives a model's tensors as arrays. None of them depends on a file once it is read."""
 
-    def __init__(self, file: OnnxFile) -> None:
-        self._file, self._beside = file, cache(file.beside)
+    def __init__(self, file: OnnxFile, disposable: bool = False) -> None:
+        self._file = file
+        self._allocate: Callable[[int], Array] = partial(np.empty, dtype=np.uint8)
+        if disposable:
+            self._allocate = DisposableAllocator()
+        self._loaded = WeakValueDictionary[tuple[FileVersion, int, int], Array]()  # tied weights name the same bytes
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         stored = tensor if isinstance(tensor, TensorProto) else tensor.values
@@ -70,12 +78,23 @@ class TensorReader:
     def _external(self, tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset, count = entries.get("location", ""), int(entries.get("offset", 0)), math.prod(shape)
-        data = self._file.contents if OWN_FILE in entries else self._beside(location)
+        data = self._file.contents if OWN_FILE in entries else self._file.beside(location)
         if int(entries.get("length", count * dtype.size)) != count * dtype.size:
             raise ValueError(f"it is {entries['length']} bytes long")
+        if offset < 0:
+            raise ValueError(f"its offset is {offset}")
         if offset + count * dtype.size > len(data):
             raise ModelError(f"the weights file {location!r} is truncated: download or export it again")
-        return np.frombuffer(data, dtype.numpy, count, offset).reshape(shape)
+        if isinstance(data, memoryview):
+            return np.frombuffer(data, dtype.numpy, count, offset).reshape(shape)
+        return self._load(data, offset, count * dtype.size).view(dtype.numpy).reshape(shape)
+
+    def _load(self, file: FileVersion, offset: int, size: int) -> Array:
+        if (array := self._loaded.get((file, offset, size))) is None:
+            file.read_into(array := self._allocate(size), offset)
+            array.flags.writeable = False
+            self._loaded[file, offset, size] = array
+        return array
 
     def _dense(self, tensor: SparseTensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         if math.prod(shape) > _MOST_SPARSE:

@@ -17,6 +17,7 @@ from tensmith.frontends.torch.importer import import_fx
 from tensmith.frontends.torch.registry import decompositions
 from tensmith.graph import Graph
 from tensmith.graph.shapes import Shapes
+from tensmith.runtime.reading import FileVersion
 
 
 def import_torch(source: Any, example_inputs: Any = None, shapes: Shapes | None = None) -> Graph:
@@ -31,11 +32,11 @@ def import_torch(source: Any, example_inputs: Any = None, shapes: Shapes | None 
 
 
 def _load(path: Any) -> ExportedProgram:
-    try:
-        with Path(path).open("rb") as file:  # PyTorch would log a traceback for a file that is missing
+    with FileVersion(Path(path)).open() as file:
+        try:
             program = torch.export.load(file)
-    except Exception as error:  # it has no error type of its own
-        raise ModelError(f"PyTorch cannot read {os.fspath(path)!r} as an exported program: {error}") from error
+        except Exception as error:  # it has no error type of its own
+            raise ModelError(f"PyTorch cannot read {os.fspath(path)!r} as an exported program: {error}") from error
     for size in _open_sizes(program):
         # Loading files a derived size, such as 2 * n, among the symbols, and decomposing then trips over it.
         if not size.node.expr.is_Symbol:

@@ -26,6 +26,7 @@ from tensmith.kernels.winograd import config as configs
 from tensmith.kernels.winograd.config import WinogradConfig
 from tensmith.kernels.winograd.geometry import Geometry, Tiles, phase_taps, rounding
 from tensmith.kernels.winograd.transforms import LARGEST, along_each_axis, times, transforms
+from tensmith.limits import require_room_for_product
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, cases, loop, when
 from tensmith.loops.expr import Expr
@@ -90,6 +91,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig]):
                 packed = np.moveaxis(self.product.pack(phased)[:, 0], 1, 2)
             else:  # [panel][position][block], in the order of their use
                 matrix = reduce(np.kron, (t.weights_array() for t in self.geometry.transforms))
+                require_room_for_product(sum(matrix.shape) * phased[0].size * matrix.itemsize)  # and a wider operand
                 packed = self.product.pack(np.tensordot(matrix, phased, 1).astype(np.float32)).swapaxes(1, 2)
             return np.concatenate([packed, np.moveaxis(weights, 0, -1)], axis=None)
 

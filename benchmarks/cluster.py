@@ -4,15 +4,14 @@ Each batch is built once, and then raced by both runners in turn, with a schedul
 """
 
 import argparse
-import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 from timing import timed
@@ -41,21 +40,17 @@ class Remembering:
         return [self.built[name] for name in plans]
 
 
-def start_cluster(stack, folder):
+def start_cluster(stack):
     """The scheduler's address, and the worker's process."""
 
-    def start(*command, **options):
-        process = stack.enter_context(subprocess.Popen([sys.executable, "-m", *command], **options))
-        stack.callback(process.kill)
+    def start(*arguments):
+        command = [sys.executable, "-m", "tensmith", *arguments]
+        process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        stack.callback(process.terminate)
         return process
 
-    file = folder / "scheduler.json"
-    private = ["--host", "127.0.0.1", "--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    start("dask", "scheduler", *private, "--scheduler-file", file, stderr=subprocess.DEVNULL)
-    while not (file.exists() and file.read_text().endswith("}")):
-        time.sleep(0.05)
-    address = json.loads(file.read_text())["address"]
-    worker = start("tensmith", "worker", address, "--key", "here", stderr=subprocess.PIPE)
+    address = re.search(r"tls://\S+", start("scheduler", "--port", "0").stderr.readline())[0]
+    worker = start("worker", address, "--key", "here")
     worker.stderr.readline()
     return address, psutil.Process(worker.pid)
 
@@ -87,8 +82,9 @@ def main():
     arguments = parser.parse_args()
     tasks = autotune.extract_from_program(arguments.model, ops=["conv", "matmul"])
     with ExitStack() as stack:
-        os.environ["TENSMITH_CACHE_DIR"] = folder = stack.enter_context(tempfile.TemporaryDirectory())  # a cold one
-        address, worker = start_cluster(stack, Path(folder))
+        os.environ["TENSMITH_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())  # a cold one
+        os.environ["XDG_CONFIG_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())  # for the certificate
+        address, worker = start_cluster(stack)
         builders = Remembering(stack.enter_context(Workers(autotune.LocalBuilder().n_parallel, "build")))
         child, remote = stack.enter_context(Workers(1, "run")), autotune.RPCRunner("here", address, repeat=1)
         device = stack.enter_context(remote.connect())

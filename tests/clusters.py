@@ -1,7 +1,7 @@
 """A real Dask scheduler and its workers, in processes of their own, on 127.0.0.1 only."""
 
-import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -22,14 +22,19 @@ class Cluster(ExitStack):
     def __init__(self, folder, *options, **environment):
         super().__init__()
         self.folder, self.environment = folder, {"DASK_TEMPORARY_DIRECTORY": str(folder), **environment}
-        file = folder / "scheduler.json"
-        self.scheduler = self.start("dask", "scheduler", *LOOPBACK, "--port", "0", "--scheduler-file", file, *options)
+        self.scheduler = self.start("tensmith", "scheduler", "--port", "0", *options)
         try:
-            wait_until(lambda: file.exists() and file.read_text().endswith("}"))
+            self.address = announced(self.scheduler, "Scheduler at")
         except BaseException:
             self.close()
             raise
-        self.address = json.loads(file.read_text())["address"]
+
+    def client(self):
+        from distributed import Client
+
+        from tensmith.cluster.security import reach
+
+        return Client(self.address, security=reach(self.address, "client")[1], set_as_default=False)
 
     def start(self, module, *arguments, path=()):
         """The process has its standard error in the file `log`. `path` goes before the usual places of modules."""
@@ -48,8 +53,17 @@ class Cluster(ExitStack):
         return self.start("tensmith", "worker", self.address, "--threads", "1", *options, path=path)
 
 
+def announced(process, words):
+    """The address that the process prints after these words, once it is up."""
+
+    def found():
+        assert process.poll() is None, process.log.read_text()
+        return re.search(rf"{words}:? +(\w+://[\d.]+:\d+)\W", process.log.read_text())
+
+    return wait_until(found)[1]
+
+
 def joined(*workers):
     for worker in workers:
-        wait_until(lambda worker=worker: "joined as" in worker.log.read_text() or worker.poll() is not None)
-        assert worker.poll() is None, worker.log.read_text()
+        worker.address = announced(worker, "joined as")
     return workers

@@ -29,7 +29,9 @@ from tensmith.cli import main
 
 ROOT = Path(__file__).parents[1]
 # These change the machine, or are the repository's own checks and benchmarks.
-NOT_RUN = re.compile(r"(\w+=\S+ )*(pip|sudo|source|pytest|\.ci/run|python3 -m venv|python (benchmarks|docs|tests)/)")
+NOT_RUN = re.compile(
+    r"(\w+=\S+ )*(pip|scp|ssh|sudo|source|pytest|\.ci/run|python3 -m venv|python (benchmarks|docs|tests)/)"
+)
 READY = re.compile("Scheduler at|joined as")
 
 
@@ -77,7 +79,6 @@ def shortened(code, port):
         r"\.venv/bin/": "",
         r"/etc/tensmith/": "",
         r"scheduler\.example": "127.0.0.1",
-        r"dask scheduler": "dask scheduler --port 8786",
         r"\b8786\b": str(port),
     }.items():
         code = re.sub(pattern, replacement, code)

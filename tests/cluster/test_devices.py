@@ -31,6 +31,7 @@ from tensmith import autotune, te
 from tensmith.autotune.measure import open_measurer
 from tensmith.autotune.record import Trial, Verdict, load_from_file
 from tensmith.cli import main
+from tensmith.cluster import certificate
 from tensmith.cluster.remote import list_devices
 from tensmith.cluster.roster import connect
 from tensmith.measuring.workers import Workers
@@ -138,7 +139,7 @@ def test_of_two_waiting_users_the_higher_priority_goes_first(cluster, tmp_path):
     def tasks_of(dask_worker):
         return len(dask_worker.state.executing) + len(dask_worker.state.constrained)
 
-    with Client(cluster.address, set_as_default=False) as client, ThreadPoolExecutor(3) as threads:
+    with cluster.client() as client, ThreadPoolExecutor(3) as threads:
         users = []
         try:
             for priority in (0, 1, 5):
@@ -211,7 +212,7 @@ def test_the_commands_measure_on_the_device(cluster, tmp_path, capsys):
 def test_a_device_loads_no_compiler(cluster):
     runner = autotune.RPCRunner("old", cluster.address, repeat=1, enable_cpu_cache_flush=True)
     assert [trial.error for trial in tuned(runner, 2)] == [None] * 2
-    with runner.connect() as device, Client(cluster.address, set_as_default=False) as client:
+    with runner.connect() as device, cluster.client() as client:
         loaded = [device.call(lambda _: list(sys.modules), None), *client.run(lambda: list(sys.modules)).values()]
     packages = {name.split(".")[1] for names in loaded for name in names if name.startswith("tensmith.")}
     assert {"runtime", "measuring"} <= packages
@@ -262,7 +263,7 @@ def test_a_worker_that_falls_silent_or_is_paused_is_given_up(cluster, guest, mon
         patch.setattr("tensmith.cluster.roster._MOST_SILENT_POLLS", 3)
         patch.setattr("tensmith.cluster.pools._REJOIN_SECONDS", 0.5)
         if is_paused:
-            with Client(cluster.address, set_as_default=False) as client:
+            with cluster.client() as client:
                 client.run(pause)
         else:
             only.send_signal(signal.SIGSTOP)
@@ -317,8 +318,9 @@ def test_candidates_that_crash_or_hang_cost_no_device_and_no_builder(cluster, gu
 
 def test_a_client_and_a_plain_dask_worker_under_a_nanny_will_do(cluster):
     options = ["--nthreads", "2", "--resources", "plain=1", "--memory-limit", "1GiB"]
+    options += ["--tls-ca-file", certificate.location(), "--tls-cert", certificate.location()]
     plain = cluster.start("dask", "worker", cluster.address, *LOOPBACK, *options)
-    with Client(cluster.address, set_as_default=False) as client:
+    with cluster.client() as client:
         wait_until(lambda: any(x.key == "plain" for x in list_devices(client)))
         assert [trial.error for trial in tuned(autotune.RPCRunner("plain", client=client, repeat=1), 2)] == [None] * 2
         with connect(client) as roster:
@@ -357,19 +359,22 @@ def test_devices_that_differ_cannot_share_a_key(cluster, guest, caplog):
 
 
 def test_an_unreachable_scheduler_is_named(monkeypatch):
+    certificate.find_or_make()
     monkeypatch.setattr("tensmith.cluster.security.CONNECT_SECONDS", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         runner = autotune.RPCRunner("pair", *deaf.getsockname())
         # Dask gives its last attempt whatever time is left, which may end before the refusal comes.
-        with pytest.raises(ts.ClusterError, match=r"cannot reach a scheduler at tcp://127.*(refused|does not answer)"):
+        with pytest.raises(ts.ClusterError, match=r"cannot reach a scheduler at tls://127.*(refused|does not answer)"):
             runner.target()
         deaf.listen()
         with pytest.raises(ts.ClusterError, match="does not answer"):
             runner.target()
 
 
-def test_nothing_listens_beyond_loopback(cluster):
-    for process in (cluster.scheduler, cluster.old):
-        sockets = psutil.Process(process.pid).net_connections()
-        assert {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+def test_nothing_listens_but_each_servers_own_port_on_loopback(cluster):
+    for process, address in [(cluster.scheduler, cluster.address), (cluster.old, cluster.old.address)]:
+        family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+        sockets = [x for each in family if each.status() != psutil.STATUS_ZOMBIE for x in each.net_connections()]
+        assert [f"tls://{x.laddr.ip}:{x.laddr.port}" for x in sockets if x.status == psutil.CONN_LISTEN] == [address]
+        assert address.startswith("tls://127.0.0.1:")

@@ -28,6 +28,7 @@ app.command("bench")(running.bench)
 app.command("profile")(running.profile)
 app.command("inspect")(inspecting.inspect)
 app.add_typer(records.app, name="records")
+app.command("scheduler")(devices.scheduler)
 app.command("worker")(devices.worker)
 app.command("devices")(devices.devices)
 

@@ -1,4 +1,4 @@
-"""The commands that join a machine to a cluster, and list those that have joined."""
+"""The commands that start a cluster, join a machine to it, and list those that have joined."""
 
 import sys
 from typing import Annotated
@@ -11,12 +11,30 @@ from tensmith.reports import printable, table
 
 Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="Measure on the devices of this Dask scheduler.")]
 Key = Annotated[str | None, Option(metavar="NAME", help="The name that devices of one kind share.")]
-Address = Annotated[str, Argument(metavar="ADDRESS", help="The Dask scheduler, such as tls://host:8786.")]
+Address = Annotated[str, Argument(metavar="ADDRESS", help="The Dask scheduler, such as host:8786.")]
 Builds = Annotated[bool, Option("--build", help="Offer to compile candidates, one on each thread.")]
 Listen = Annotated[
     str | None,
     Option(metavar="HOST[:PORT]", help="Where the scheduler finds it.  [default: the interface that leads there]"),
 ]
+Host = Annotated[
+    str, Option(metavar="NAME", help="The interface to listen on. With tcp:// before it, there is no TLS.")
+]
+Port = Annotated[int | None, Option(metavar="N", min=0, max=65535, help="0 takes a free one.  [default: 8786]")]
+
+
+def scheduler(host: Host = "127.0.0.1", port: Port = None) -> None:
+    """Start a cluster's scheduler, which only this user can use.
+
+    It makes a private certificate, which the same user's workers and tuners find. Other machines need a copy.
+    """
+    from tensmith.cluster.scheduler import run_scheduler
+
+    def tell(address: str, certificate: str | None) -> None:
+        text = f"Scheduler at {address}" + (f" with the certificate {certificate}" if certificate else "")
+        print(printable(text), file=sys.stderr)
+
+    run_scheduler(host, port, tell)
 
 
 def worker(
@@ -29,7 +47,7 @@ def worker(
 ) -> None:
     """Lend this machine to a cluster, to measure or to compile.
 
-    It runs whatever code the cluster's users send, so anything beyond loopback needs mutual TLS.
+    It runs whatever code the cluster's users send, so it lets in only those who hold the cluster's certificate.
     """
     from tensmith.cluster.joining import join
     from tensmith.target import get_target

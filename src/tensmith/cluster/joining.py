@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Callable
 
@@ -11,7 +10,8 @@ from distributed import Worker
 from distributed.comm import unparse_host_port
 from distributed.utils import get_ip
 
-from tensmith.cluster.security import JOIN_SECONDS, check_private, reach, split
+from tensmith.cluster.security import JOIN_SECONDS, check_private, reach, split, warn_if_plain
+from tensmith.cluster.serving import NO_DASHBOARD, serve
 from tensmith.cluster.station import BUILD, station_of
 from tensmith.errors import ClusterError, TargetError
 from tensmith.target import Target
@@ -27,8 +27,6 @@ _QUIET = {
     "distributed.admin.tick.limit": "1 hour",
     "distributed.diagnostics.nvml": False,
 }
-# Dask always opens a port for HTTP. That one is kept on loopback, and serves nothing.
-_CLOSED = {"distributed.worker.http.routes": ()}
 
 
 def join(
@@ -40,41 +38,34 @@ def join(
     if missing := target.missing_here():
         raise TargetError(f"this machine lacks {', '.join(missing)} for {target.name}")
     resources: dict[str, float] = ({key: 1} if key else {}) | ({BUILD: target.cores} if builds else {})
-    address = reach(address, "worker")
+    address, security = reach(address, "worker")
     own = _own_address(address, listen)
-    with dask.config.set(_QUIET | _CLOSED):
-        asyncio.run(_work(address, own, resources, target, tell))
-    raise ClusterError(f"the scheduler at {address} has ended, or has dismissed this worker")
+    warn_if_plain(address)
+
+    def make_worker() -> Worker:
+        worker = Worker(
+            address,
+            host=own,
+            security=security,
+            resources=resources,
+            nthreads=int(resources.get(BUILD, 1)),
+            memory_limit=0,
+            death_timeout=JOIN_SECONDS,
+            silence_logs=logging.WARNING,
+            **NO_DASHBOARD,
+        )
+        station_of(worker, target)
+        return worker
+
+    with dask.config.set(_QUIET):
+        was_stopped = serve(make_worker, f"join {address} from {own}", tell)
+    if not was_stopped:
+        raise ClusterError(f"the scheduler at {address} has ended, or has dismissed this worker")
 
 
 def _own_address(scheduler: str, listen: str | None) -> str:
     """Where this worker listens for the scheduler: unless told otherwise, on the one interface that leads there."""
     scheme, host, _ = split(scheduler)
     _, host, port = split(listen) if listen else (scheme, get_ip(host), None)
-    check_private("this worker", address := f"{scheme}://{unparse_host_port(host, port or 0)}")
+    check_private("this worker", address := f"{scheme}://{unparse_host_port(host, port or 0)}", scheduler)
     return address
-
-
-async def _work(
-    address: str, own: str, resources: dict[str, float], target: Target, tell: Callable[[str], object]
-) -> None:
-    worker = Worker(
-        address,
-        host=own,
-        dashboard_address="127.0.0.1:0",
-        resources=resources,
-        nthreads=int(resources.get(BUILD, 1)),
-        memory_limit=0,
-        death_timeout=JOIN_SECONDS,
-        silence_logs=logging.WARNING,
-    )
-    station_of(worker, target)
-    try:
-        await worker
-    except (OSError, RuntimeError) as error:
-        raise ClusterError(f"cannot join {address} from {own}: {error.__cause__ or error}") from error
-    try:
-        tell(worker.address)
-        await worker.finished()
-    finally:
-        await worker.close(executor_wait=False)

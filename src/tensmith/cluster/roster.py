@@ -15,7 +15,7 @@ from distributed import Client
 from distributed.utils import silence_logging_cmgr
 
 from tensmith.cluster import station
-from tensmith.cluster.security import JOIN_SECONDS, check_private, reach
+from tensmith.cluster.security import JOIN_SECONDS, check_private, reach, warn_if_plain
 from tensmith.errors import ClusterError
 from tensmith.messages import logger
 from tensmith.target import Target
@@ -51,7 +51,8 @@ class Roster:
         if client.scheduler is None or client.asynchronous:
             raise ClusterError("the Dask client must be open, and not asynchronous")
         self.client, self.address = client, client.scheduler.address
-        check_private("the scheduler", self.address)
+        check_private("the scheduler", self.address, self.address)
+        warn_if_plain(self.address)
         self.present: dict[str, dict[str, Any]] = {}  # as the scheduler describes each, by address
         self.problems: dict[str, str] = {}  # why a worker cannot be used
         self._members: dict[str, Member] = {}
@@ -65,7 +66,7 @@ class Roster:
         if time.monotonic() - self._polled < POLL_SECONDS:
             return
         identity = self._ask(lambda scheduler: scheduler.identity(n_workers=-1))
-        check_private("the scheduler", identity["address"])
+        check_private("the scheduler", identity["address"], self.address)
         self._polled = time.monotonic()
         for address, worker in identity["workers"].items():
             # One that is paused or retiring has a heartbeat, but starts no task.
@@ -121,7 +122,7 @@ class Roster:
         """Each worker's description of itself, or the error that asking gave. `run` does not wait behind its tasks."""
 
         async def greet(address: str) -> Any:
-            check_private("it", address)
+            check_private("it", address, self.address)
             answers = await self.client.run(station.describe, workers=[address], callback_timeout=_GREETING_SECONDS)
             return answers[address]
 
@@ -159,9 +160,9 @@ def connect(cluster: str | Client) -> Iterator[Roster]:
         return
     if not isinstance(cluster, str):
         raise ClusterError(f"a cluster is the address of a Dask scheduler or a distributed.Client, not {cluster!r}")
-    address = reach(cluster, "client")
+    address, security = reach(cluster, "client")
     try:
-        client = Client(address, timeout=JOIN_SECONDS, set_as_default=False)
+        client = Client(address, security=security, timeout=JOIN_SECONDS, set_as_default=False)
     except (OSError, ImportError) as error:  # the second is how Dask refuses a version
         raise ClusterError(f"cannot join the scheduler at {address}: {error}") from error
     try:

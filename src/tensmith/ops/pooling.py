@@ -26,9 +26,12 @@ def round_up_windows(window: Window, space: Shape) -> Window:
 
 def average_pool(x: Value, window: Window, count_padding: bool = False, round_up: bool = False) -> Value:
     """The padding that only `round_up` adds is never counted."""
-    space = x.shape[2:]
-    sliding = round_up_windows(window, space) if round_up else window
-    counts = []
+    return average_of_windows(x, window, round_up_windows(window, x.shape[2:]) if round_up else window, count_padding)
+
+
+def average_of_windows(x: Value, window: Window, sliding: Window, count_padding: bool) -> Value:
+    """`sliding` is `window` with more padding at the end, which lets a partial window in and is never counted."""
+    space, counts = x.shape[2:], []
     for axis, size in enumerate(space):
         start, stop = (-window.before[axis], size + window.after[axis]) if count_padding else (0, size)
         counts.append(_taps_within(sliding, space, axis, start, stop))

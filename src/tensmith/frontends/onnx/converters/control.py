@@ -29,13 +29,10 @@ def _if(node: Node) -> list[Value]:
 
 @converter("Loop")
 def _loop(node: Node) -> list[Value]:
-    body, condition, yes = node.attribute("body"), node.optional(1), constant(True)
-
-    def trip(number: Value, *carried: Value) -> list[Value]:
-        again, *results = body(number, yes, *carried)
-        return [again if condition else yes, *results]
-
-    return ops.loop(node.optional(0) or constant(int64.highest, int64), condition or yes, node.rest(2), trip)
+    """As in ONNX Runtime, the body's condition counts even if the node has none. onnxscript writes `break` so."""
+    body, yes = node.attribute("body"), constant(True)
+    trips, condition = node.optional(0) or constant(int64.highest, int64), node.optional(1) or yes
+    return ops.loop(trips, condition, node.rest(2), lambda number, *carried: body(number, yes, *carried))
 
 
 @converter("Scan")

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from tensmith import ops
+from tensmith.dtypes import int64
 from tensmith.errors import ModelError
 from tensmith.frontends.onnx.converters.named_activations import named_activation
 from tensmith.frontends.onnx.registry import Node, converter
-from tensmith.graph import Value
+from tensmith.graph import Kind, Value
 from tensmith.ops.recurrent import Activation
 from tensmith.ops.requirements import expect_rank
 from tensmith.sym import Dim
@@ -73,4 +74,20 @@ def _run(node: Node, direction: int, reverse: bool, activations: list[Activation
         gate, candidate, squash = activations
         peepholes, coupled = node.optional(7) and own(7, 3 * width), bool(node.attribute("input_forget"))
         results = layer.lstm(x, own(5, *state_shape), own(6, *state_shape), gate, candidate, squash, peepholes, coupled)
-    return [ops.cast(y, node[0].dtype) for y in results]
+    outputs, *states = results
+    lengths = ops.reshape(node[4], (-1, 1)) if node.optional(4) else ops.as_value(x.shape[0], int64)
+    if not all(map(_is_zero, filter(None, map(node.optional, (5, 6))))):
+        # ONNX Runtime gives an empty sequence zeros as its last states, not its first ones.
+        states = [_zero_where(ops.equal(lengths, 0), state) for state in states]
+    return [ops.cast(y, node[0].dtype) for y in (outputs, *states)]
+
+
+def _is_zero(state: Value) -> bool:
+    """Exporters spell the default state out, as zeros that are spread over the batch."""
+    while state.op and state.op.kind == Kind.VIEW and state.inputs:
+        state = state.inputs[0]
+    return state.data is not None and not state.data.any()
+
+
+def _zero_where(condition: Value, x: Value) -> Value:
+    return x if condition.data is not None and not condition.data.any() else ops.where(condition, 0, x)

@@ -17,6 +17,7 @@ _CONSTANT_TYPES = {
 }  # fmt: skip
 _PAD_MODES: dict[str, PadMode] = {"constant": "constant", "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
 _LARGE = 1 << 16
+_ENDLESS = (2**31 - 1, 2**63 - 1)
 
 
 @converter("Constant")
@@ -144,21 +145,31 @@ def _split(node: Node) -> list[Value]:
 @converter("Slice")
 def _slice(node: Node) -> Value:
     x, axes = node[0], node.axes(3)
-    if node.opset < 10:
-        starts, stops = node.attribute("starts"), node.attribute("ends")
-    else:
-        starts, stops = _bounds(node, 1), _bounds(node, 2)
+    starts = node.attribute("starts") if node.opset < 10 else _bounds(node[1])
     steps = node.integers(4) if node.optional(4) else [1] * len(starts)
+    stops = node.attribute("ends") if node.opset < 10 else _bounds(_toward_steps(node[2], steps))
     for axis, start, stop, step in zip(range(len(starts)) if axes is None else axes, starts, stops, steps, strict=True):
         x = ops.slice_(x, axis, start, stop, step)
     return x
 
 
-def _bounds(node: Node, position: int) -> list[Dim]:
+def _toward_steps(stops: Value, steps: list[int]) -> Value:
+    """To ONNX Runtime, the largest int32 or int64 means "to the end" in either direction. Reversals rely on that."""
+    backward = [step < 0 for step in steps]
+    if not any(backward):
+        return stops
+    if known(stops) is not None:
+        pairs = zip(ops.read_sizes(stops), backward, strict=True)
+        return sizes([-(2**63) if back and stop in _ENDLESS else stop for stop, back in pairs])
+    stops = ops.cast(stops, int64)
+    endless = ops.or_(*(ops.equal(stops, largest) for largest in _ENDLESS))
+    return ops.where(ops.and_(endless, constant(backward)), int64.lowest, stops)
+
+
+def _bounds(bounds: Value) -> list[Dim]:
     """Models say "to the end" with the largest int64, which arithmetic on sizes would overflow."""
-    bounds = node[position]
     if known(bounds) is not None:
-        return node.sizes(position)
+        return ops.read_sizes(bounds)
     fixed_size(bounds.type.size, "the number of axes to slice")
     raw = ops.read_sizes(bounds)
     return [n if isinstance(n, int) else ops.rename_size(sym.clamp(n, -LARGEST, LARGEST), -LARGEST) for n in raw]

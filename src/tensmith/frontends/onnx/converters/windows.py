@@ -8,7 +8,7 @@ from tensmith.errors import UnsupportedError
 from tensmith.frontends.onnx.registry import Node, converter, fixed_size
 from tensmith.graph import Value
 from tensmith.ops import Window
-from tensmith.ops.pooling import round_up_windows
+from tensmith.ops.pooling import average_of_windows, round_up_windows
 from tensmith.sym import Dim, Shape
 
 _ODD_PADDING_FIRST = {"SAME_UPPER": False, "SAME_LOWER": True}
@@ -40,33 +40,43 @@ def _conv(node: Node) -> Value:
     return convolve(node, node[0], node[1], node.optional(2))
 
 
-def _pool_window(node: Node) -> tuple[Window, bool]:
-    """The window, and whether to round the output's size up.
+def _pool_windows(node: Node) -> tuple[Window, Window]:
+    """The window that the node describes, and the same with the padding that lets a partial one in."""
+    space = node[0].shape[2:]
+    window = read_window(node, space, node.attribute("kernel_shape"))
+    if node.attribute("auto_pad", "") in _ODD_PADDING_FIRST:
+        return window, window
+    return window, (round_up_windows if node.attribute("ceil_mode", 0) else _with_short_window)(window, space)
 
-    The formulas for auto_pad give the same size either way.
-    """
-    round_up = node.attribute("ceil_mode", 0) and node.attribute("auto_pad") in ("", "NOTSET")
-    return read_window(node, node[0].shape[2:], node.attribute("kernel_shape")), bool(round_up)
+
+def _with_short_window(window: Window, space: Shape) -> Window:
+    """ONNX Runtime rounds the number of strides toward zero, so an input shorter than the window can give a result."""
+    after = list(window.after)
+    for axis, (size, stride, reach) in enumerate(zip(space, window.strides, window.reach, strict=True)):
+        least = reach - window.before[axis] - window.after[axis]
+        if not sym.at_most(least, sym.maximum(size, 1)):  # it refuses an empty axis, which thus stays empty
+            after[axis] += sym.clamp(least - size, 0, sym.minimum(stride, least) - 1)
+    return replace(window, after=tuple(after))
 
 
 @converter("AveragePool")
 def _average_pool(node: Node) -> Value:
-    window, round_up = _pool_window(node)
-    count_padding = bool(node.attribute("count_include_pad", 0))
-    overhangs = round_up and round_up_windows(window, node[0].shape[2:]) != window
-    if overhangs and count_padding and max(window.dilations) > 1:
+    window, sliding = _pool_windows(node)
+    count_padding, round_up = bool(node.attribute("count_include_pad", 0)), node.attribute("ceil_mode", 0)
+    if round_up and sliding != window and count_padding and max(window.dilations) > 1:
         # Without dilations, PyTorch settles it: taps beyond the padding do not count.
         raise UnsupportedError(
             "ONNX's own test and ONNX Runtime disagree on the divisor when ceil_mode, count_include_pad and dilations "
             "meet: use explicit pads instead of ceil_mode"
         )
-    return ops.average_pool(node[0], window, count_padding, round_up)
+    if node.opset < 19 and not round_up:  # ONNX Runtime's older kernel counts what a short input lacks as padding
+        window = sliding
+    return average_of_windows(node[0], window, sliding, count_padding)
 
 
 @converter("MaxPool", "LpPool")
 def _pool(node: Node) -> list[Value | None]:
-    x, (window, round_up) = node[0], _pool_window(node)
-    window = round_up_windows(window, x.shape[2:]) if round_up else window
+    x, (_, window) = node[0], _pool_windows(node)
     if node.op_type == "LpPool":
         return [ops.norm_pool(x, window, node.attribute("p"))]
     indices = ops.max_pool_indices(x, window, bool(node.attribute("storage_order"))) if node.wants(1) else None

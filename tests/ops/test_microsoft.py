@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 from one_node import OneNode, Open, fixed
-from onnx_text import floats
+from onnx import TensorProto
+from onnx_text import assert_same, floats, runtime_session
 
 from tensmith.errors import UnsupportedError
 
@@ -84,6 +85,55 @@ def test_grouped_query_attention_reads_a_prompt_and_then_steps(attributes):
     for name in ("x3", "x4"):
         ragged[name][0, :, 6:] = ragged[name][1, :, 2:] = 0
     node.matches_runtime(**ragged)
+
+
+@pytest.mark.parametrize("past", [0, 3])
+def test_unidirectional_attention_with_more_or_fewer_keys_than_queries(past):
+    cache = [Open(x, "..p.") for x in PAST] if past else []
+    keys, values = (Open(floats(2, 5, 32, seed=seed), "bk.") for seed in (1, 2))
+    node = microsoft(
+        "MultiHeadAttention", X, keys, values, None, None, None, *cache, num_heads=2, unidirectional=1, outputs=4
+    )
+    node.model.graph.output[3].type.tensor_type.elem_type = TensorProto.FLOAT  # ONNX Runtime cannot infer it
+    for queries, count in [(5, 2), (2, 5), (1, 4), (3, 3), (4, 1)]:
+        feeds = {f"x{i}": floats(2, n, 32, seed=i) for i, n in enumerate([queries, count, count])}
+        assert_same(node.run(**feeds), runtime_session(node.model).run(None, node.feeds | feeds))
+
+
+def grouped_query(new, past, lengths, *rest, **attributes):
+    """The cache holds NaN in the rows that a sequence has not reached."""
+    caches = floats(2, len(lengths), 2, past, 16)
+    for row, length in enumerate(lengths):
+        caches[:, row, :, max(length - new, 0) :] = np.nan
+    inputs = (
+        floats(len(lengths), new, 128),
+        None,
+        None,
+        *caches,
+        np.int32(lengths) - 1,
+        np.array(max(lengths), np.int32),
+    )
+    return microsoft("GroupQueryAttention", *inputs, COS, SIN, *rest, num_heads=4, kv_num_heads=2, **attributes)
+
+
+STAGES = {"prompt": (3, 0, [3, 3]), "padded prompt": (4, 0, [2, 4]), "step": (1, 6, [2, 5]), "chunk": (2, 3, [5])}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_grouped_query_attention_with_position_ids(stage):
+    new, past, lengths = STAGES[stage]
+    positions = np.random.default_rng(0).integers(1, 15, (len(lengths), new))
+    grouped_query(new, past, lengths, positions, do_rotary=1, outputs=3).matches_runtime()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    "attributes",
+    [{"qk_output": 1, "local_window_size": 2, "softcap": 1.5}, {"qk_output": 2}, {"qk_output": 1, "causal": 0}],
+)
+def test_the_scores_of_grouped_query_attention(stage, attributes):
+    new, past, lengths = STAGES[stage]
+    grouped_query(new, past, lengths, None, floats(1, 4, new, max(lengths)), outputs=4, **attributes).matches_runtime()
 
 
 def test_an_unsupported_form_is_named():

@@ -76,7 +76,12 @@ def band_mask(queries: Dim, keys: Dim, first: Like = 0, behind: int | None = Non
     `first` is the position of the first query among the keys: a size, or a vector with one for each of the batch.
     """
     offset = reshape(cast(first, int64), (first.type.size, 1, 1, 1)) if isinstance(first, Value) else first
-    return _within_reach(iota(keys), add(unsqueeze(iota(queries), [1]), offset), behind=behind, ahead=ahead)
+    return reach_mask(add(unsqueeze(iota(queries), [1]), offset), keys, behind, ahead)
+
+
+def reach_mask(positions: Value, keys: Dim, behind: int | None = None, ahead: int | None = 0) -> Value:
+    """As `band_mask`, from each query's position among the keys, as [..., queries, 1]."""
+    return _within_reach(iota(keys), positions, behind=behind, ahead=ahead)
 
 
 @elementwise

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensmith import ops, sym
 from tensmith.dtypes import float32, int64
 from tensmith.errors import ModelError, UnsupportedError
@@ -10,6 +12,7 @@ from tensmith.frontends.onnx.converters.microsoft import DOMAIN
 from tensmith.frontends.onnx.registry import Node, converter
 from tensmith.graph import Value, constant
 from tensmith.ops.requirements import expect_rank
+from tensmith.ops.scaled_attention import reach_mask
 from tensmith.sym import Dim
 
 
@@ -33,17 +36,31 @@ def _unstacked(x: Value, count: int) -> list[Value]:
     return [ops.reshape(ops.narrow(x, 3, i, 1), (batch, tokens, heads * width)) for i in range(count)]
 
 
-def _attend(node: Node, q: Value, k: Value, v: Value, padding: Value | None, bias: Value | None) -> tuple[Value, Value]:
-    """(the output with its heads joined, the scaled scores)."""
+def _attend(
+    node: Node, q: Value, k: Value, v: Value, past: Dim, padding: Value | None, bias: Value | None
+) -> tuple[Value, Value]:
+    """(the output with its heads joined, the scaled scores). The first `past` keys come from the cache."""
     batch, _, queries, _ = q.shape
     keys, masks = k.shape[2], [bias] if bias else []
     if padding is not None:
         hidden = constant(node.attribute("mask_filter_value", -10000.0), float32)
         masks.append(ops.where(_visible(padding, batch, keys), 0, hidden))
-    if node.attribute("unidirectional", 0):
-        masks.append(ops.band_mask(queries, keys, keys - queries))
-    attended = ops.attention(q, k, v, masks, node.attribute("scale", 0) or None)
-    return ops.join_heads(attended.output), attended.masked
+    causal = [_unidirectional(queries, keys, past)] if node.attribute("unidirectional", 0) else []
+    attended = ops.attention(q, k, v, masks + causal, node.attribute("scale", 0) or None)
+    scores = ops.where(causal[0], attended.masked, _lowest_finite(q)) if causal else attended.masked
+    return ops.join_heads(attended.output), scores
+
+
+def _lowest_finite(like: Value) -> Value:
+    return ops.cast(constant(np.finfo(np.float32).min), like.dtype)
+
+
+def _unidirectional(queries: Dim, keys: Dim, past: Dim) -> Value:
+    """The queries line up with the first new keys. The last query sees every key, even if there are more of those."""
+    if keys == past + queries:
+        return ops.band_mask(queries, keys, past)
+    number = ops.unsqueeze(ops.iota(queries), [1])
+    return reach_mask(ops.where(ops.equal(number, queries - 1), ops.as_value(keys, int64), ops.add(number, past)), keys)
 
 
 def _visible(padding: Value, batch: Dim, keys: Dim) -> Value:
@@ -68,7 +85,7 @@ def _attention(node: Node) -> list[Value | None]:
     if past is not None:
         k, v = (after(ops.gather(past, constant(i)), x) for i, x in enumerate((k, v)))
     present = ops.concat([ops.unsqueeze(x, [0]) for x in (k, v)], 0) if node.wants(1) else None
-    return [_attend(node, q, k, v, node.optional(3), node.optional(5))[0], present]
+    return [_attend(node, q, k, v, k.shape[2] - q.shape[2], node.optional(3), node.optional(5))[0], present]
 
 
 @converter("MultiHeadAttention", domain=DOMAIN)
@@ -84,8 +101,8 @@ def _multi_head_attention(node: Node) -> list[Value]:
         # Keys and values whose heads are apart come from a cache, and have had their biases.
         parts = [x if x.rank == 4 else ops.add(x, own) for x, own in zip(parts, biases, strict=True)]
     q, k, v = (with_heads(x, _heads(node)) for x in parts)
-    k, v = after(node.optional(6), k), after(node.optional(7), v)
-    output, scores = _attend(node, q, k, v, node.optional(4), node.optional(5))
+    new, k, v = k.shape[2], after(node.optional(6), k), after(node.optional(7), v)
+    output, scores = _attend(node, q, k, v, k.shape[2] - new, node.optional(4), node.optional(5))
     return [output, k, v, scores]
 
 
@@ -103,28 +120,43 @@ def _group_query_attention(node: Node) -> list[Value]:
     keys = node.size(6)
     lengths = ops.add(ops.cast(ops.reshape(node[5], [batch]), int64), 1)
     first = ops.maximum(ops.sub(lengths, queries), 0)  # a prompt that is padded on the right is longer than its length
+    places = ops.add(ops.unsqueeze(first, [1]), ops.iota(queries))
     if node.attribute("do_rotary", 0):
-        positions = node.optional(9) or ops.add(ops.unsqueeze(first, [1]), ops.iota(queries))
+        positions = _given_positions(node[9], queries, keys) if node.optional(9) else places
         cos, sin = (ops.gather(node[i], positions) for i in (7, 8))
         q, k = (rotate(x, cos, sin, x.shape[1], node.attribute("rotary_interleaved", 0)) for x in (q, k))
     k, v = (_cached(node.optional(3 + i), x, first, keys) for i, x in enumerate((k, v)))
-    masks = [ops.narrow(node[10], -1, 0, keys)] if node.optional(10) else []
-    window = node.attribute("local_window_size", -1)
-    if node.attribute("causal", 1):
-        masks.append(ops.band_mask(queries, keys, first, window - 1 if window > 0 else None))
-    else:
-        masks.append(unpadded(lengths, keys))
+    visible = _keys_in_reach(node, places, lengths, keys)
+    masks = [ops.narrow(node[10], -1, 0, keys), visible] if node.optional(10) else [visible]
     sinks = node.optional(11) or (constant([0], q.dtype) if node.attribute("smooth_softmax", 0) == 1 else None)
     scale, softcap = node.attribute("scale", 0) or None, node.attribute("softcap", 0.0)
     attended = ops.attention(q, ops.narrow(k, 2, 0, keys), ops.narrow(v, 2, 0, keys), masks, scale, softcap, sinks)
-    scores = attended.weights if node.attribute("qk_output", 0) == 2 else attended.capped
+    scores = attended.weights if node.attribute("qk_output", 0) == 2 else ops.where(visible, attended.masked, 0)
     return [ops.join_heads(attended.output), k, v, scores]
 
 
+def _given_positions(ids: Value, queries: Dim, keys: Dim) -> Value:
+    """On a first prompt only the first id counts: every sequence goes on from there."""
+    expect_rank(ids, 2, "position_ids")
+    from_first = ops.add(ops.narrow(ops.narrow(ids, 0, 0, 1), 1, 0, 1), ops.iota(queries))
+    return ops.where(ops.equal(ops.as_value(keys, int64), queries), from_first, ids)
+
+
+def _keys_in_reach(node: Node, places: Value, lengths: Value, keys: Dim) -> Value:
+    """A query in the padding of a prompt sees what the last real one does."""
+    if not node.attribute("causal", 1):
+        return unpadded(lengths, keys)
+    last = ops.maximum(ops.sub(ops.unsqueeze(lengths, [1]), 1), 0)
+    window = node.attribute("local_window_size", -1)
+    return reach_mask(ops.unsqueeze(ops.minimum(places, last), [1, 3]), keys, window - 1 if window > 0 else None)
+
+
 def _cached(past: Value | None, new: Value, first: Value, keys: Dim) -> Value:
+    """Rows that a sequence has not reached may hold anything, and a NaN there would survive its weight of 0."""
     batch, heads, _, width = new.shape
     if past is not None:
         expect_rank(past, 4, "the cache")
+        past = ops.where(ops.swap_axes(unpadded(first, past.shape[2])), past, 0)
     room = ops.full((batch, heads, sym.maximum(keys - (past.shape[2] if past else 0), 0), width), 0, new.dtype)
     return ops.splice(after(past, room), new, first, 2)
 

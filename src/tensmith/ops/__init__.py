@@ -105,6 +105,7 @@ from tensmith.ops.transcendental import (
     asin,
     asinh,
     atan,
+    atan2,
     atanh,
     cos,
     cosh,

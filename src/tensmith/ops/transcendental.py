@@ -2,10 +2,11 @@
 
 import math
 
+from tensmith.graph import Value
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
-from tensmith.ops.arithmetic import real
-from tensmith.ops.elementwise import elementwise
+from tensmith.ops.arithmetic import abs_, add, div, equal, less, neg, real, reciprocal, sign, sub, where
+from tensmith.ops.elementwise import cast, elementwise, widen
 
 _LARGE = 2.0**28  # from here on, x² ± 1 rounds to x² even in float64
 
@@ -53,6 +54,19 @@ def acos(x: Expr) -> Expr:
 @elementwise
 def atan(x: Expr) -> Expr:
     return real("atan", x)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """The signs of zeros and infinities decide the quadrant as any other signs do."""
+
+    def is_negative(v: Value) -> Value:
+        return less(add(v, reciprocal(v)), 0)
+
+    dtype, y, x = y.dtype, widen(y), widen(x)
+    rise, run = abs_(y), abs_(x)
+    angle = atan(where(equal(rise, run), sign(rise), div(rise, run)))
+    angle = where(is_negative(x), sub(math.pi, angle), angle)
+    return cast(where(is_negative(y), neg(angle), angle), dtype)
 
 
 @elementwise

@@ -19,7 +19,7 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Mish": ops.mish, "Mul": ops.mul, "Neg": ops.neg, "Not": ops.not_, "Pow": ops.power, "PRelu": ops.leaky_relu,
     "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round_, "Sigmoid": ops.sigmoid, "Sign": ops.sign,
     "Sin": ops.sin, "Sinh": ops.sinh, "Softplus": ops.softplus, "Softsign": ops.softsign, "Sqrt": ops.sqrt,
-    "Sub": ops.sub, "Tan": ops.tan, "Tanh": ops.tanh, "Where": ops.where, "Xor": ops.xor,
+    "Sub": ops.sub, "Tan": ops.tan, "Tanh": ops.tanh, "Xor": ops.xor,
 }  # fmt: skip
 
 

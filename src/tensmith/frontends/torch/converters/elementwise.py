@@ -43,18 +43,6 @@ def _softplus(x: Value, beta: Like = 1, threshold: Like = 20) -> Value:
     return ops.where(ops.less(threshold, scaled), x, ops.div(ops.softplus(scaled), beta))
 
 
-def _angle(y: Value, x: Value) -> Value:
-    """atan2. The signs of zeros and infinities decide the quadrant as any other signs do."""
-
-    def is_negative(v: Value) -> Value:
-        return ops.less(ops.add(v, ops.reciprocal(v)), 0)
-
-    rise, run = ops.abs_(y), ops.abs_(x)
-    angle = ops.atan(ops.where(ops.equal(rise, run), ops.sign(rise), ops.div(rise, run)))
-    angle = ops.where(is_negative(x), ops.sub(math.pi, angle), angle)
-    return ops.where(is_negative(y), ops.neg(angle), angle)
-
-
 def _unless_whole(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: function(x) if x.dtype.is_float else x
 
@@ -92,7 +80,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "exp2": lambda x: ops.power(ops.as_value(2, x.dtype), x),
     "log2": lambda x: ops.mul(ops.log(x), 1 / math.log(2)),
     "log10": lambda x: ops.mul(ops.log(x), 1 / math.log(10)),
-    "atan2": _angle,
+    "atan2": ops.atan2,
     "gelu": lambda x, approximate="none": ops.gelu_tanh(x) if approximate == "tanh" else ops.gelu(x),
     "leaky_relu": lambda x, negative_slope=0.01: ops.leaky_relu(x, negative_slope),
     "hardsigmoid": ops.hard_sigmoid,

@@ -52,6 +52,19 @@ def test_decoding_matches_as_the_buffers_grow(decoder):
     follow(decoder.start(), empty(), [5, *[1] * 62, 200, 1])
 
 
+@pytest.mark.parametrize("row", [(), (3,)], ids=["scalars", "vectors"])
+def test_a_cache_of_fixed_width_grows_though_only_later_calls_read_it(row):
+    past, new, present = (f"float[{', '.join(map(str, [length, *row]))}]" for length in "PNK")
+    graph = f"""({past} past, {new} new) => (float total, {present} present) {{
+        total = ReduceSum<keepdims = 0>(past)
+        present = Concat<axis = 0>(past, new)
+    }}"""
+    state, rows = ts.StatefulModel(model(graph), {"present": "past"}).start(), floats(5, *row)
+    for step in range(len(rows)):
+        assert_same(state.run({"new": rows[step : step + 1]}), [rows[:step].sum()])
+    np.testing.assert_array_equal(state["past"], rows)
+
+
 def test_a_cache_stays_where_it_is(decoder):
     state, moves, buffer = decoder.start(), 0, None
     for _ in range(300):

@@ -42,7 +42,7 @@ def build(graph: Graph, plan: Plan) -> Artifact:
     with Batch(target) as batch:
         program = make_program(graph, plan, store := CompilingStore(target, batch))
         entries, arenas = entry_points(program, target)
-        for module in (entries, table_functions()):
+        for module in (entries, table_functions(target)):
             batch.add(codegen.to_llvm(module, target))
         artifact = _without_code(graph, target, program)  # packs the weights while other processes compile
         support, objects = support_object(target), tuple(dict.fromkeys(batch.objects()))
@@ -72,7 +72,7 @@ def show(graph: Graph, plan: Plan, stage: Stage) -> str:
 def _modules(program: Program, target: Target) -> list[list[Function]]:
     if target.gpu:
         return [[kernel] for kernel in list_launches(program)[1]]
-    return [entry_points(program, target)[0], table_functions(), *([kernel] for kernel in program.kernels)]
+    return [entry_points(program, target)[0], table_functions(target), *([kernel] for kernel in program.kernels)]
 
 
 def _code(modules: list[list[Function]], target: Target, stage: Stage) -> Iterator[str]:

@@ -16,9 +16,10 @@ from tensmith.limits import explaining_limits
 from tensmith.runtime import checks, loading, saved
 from tensmith.runtime.artifact import Artifact, KernelInfo
 from tensmith.runtime.builds import best_build, check_alike
-from tensmith.runtime.executable import Executable, Feeds, check_threads
+from tensmith.runtime.executable import Executable, Feeds, Repeater, check_threads
 from tensmith.runtime.files import File
 from tensmith.runtime.samples import open_sizes, sample_inputs
+from tensmith.runtime.watch import Stop
 from tensmith.target import Target
 
 if TYPE_CHECKING:
@@ -64,12 +65,13 @@ class Model:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
         return f"<Model {inputs} -> {outputs}>"
 
-    def run(self, inputs: Feeds, out: checks.Out | None = None) -> list[Array]:
+    def run(self, inputs: Feeds, out: checks.Out | None = None, stop: Stop | None = None) -> list[Array]:
         """The outputs in the model's order, as new arrays.
 
         `out` gives arrays to fill instead: a list in that order, where None asks for a new one, or a dict by name.
+        `stop` is called at the start and now and then during a long run, which raises RunError once it gives True.
         """
-        return (self._loaded or self._executable).run(inputs, out)
+        return (self._loaded or self._executable).run(inputs, out, stop)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Takes inputs by position or by name. A single output comes bare, and several as a list."""
@@ -82,7 +84,7 @@ class Model:
         results = self.run(named)
         return results[0] if len(results) == 1 else results
 
-    def _repeater(self, inputs: Feeds, out: Sequence[Array | None]) -> Callable[[], list[Array]] | None:
+    def _repeater(self, inputs: Feeds, out: Sequence[Array | None]) -> Repeater | None:
         return self._loaded.repeater(inputs, out) if isinstance(self._loaded, Executable) else None
 
     def save(self, path: File, also: Model | Iterable[Model] = ()) -> None:

@@ -19,6 +19,7 @@ from tensmith.reports import Profile
 from tensmith.runtime import checks
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Feeds, check_threads
+from tensmith.runtime.watch import Stop
 from tensmith.target import Target
 
 _MOST_BUILDS = 16
@@ -64,9 +65,9 @@ class SpecializingModel(Model):
     def artifact(self) -> Artifact:  # type: ignore[override]
         raise self._cause.refusing("this model is compiled anew for its inputs, so it has no one build")
 
-    def run(self, inputs: Feeds, out: checks.Out | None = None) -> list[Array]:
+    def run(self, inputs: Feeds, out: checks.Out | None = None, stop: Stop | None = None) -> list[Array]:
         model, feeds = self._build_for(inputs)
-        return model.run(feeds, out)
+        return model.run(feeds, out, stop)
 
     def profile(
         self, inputs: Feeds | None = None, *, sizes: Mapping[str, int] | None = None, **options: Any

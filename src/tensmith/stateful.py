@@ -18,6 +18,7 @@ from tensmith.passes.growth import Growth, grow_in_place
 from tensmith.runtime import checks
 from tensmith.runtime.executable import Feeds
 from tensmith.runtime.samples import open_sizes
+from tensmith.runtime.watch import Stop
 
 if TYPE_CHECKING:
     from tensmith.sources import Source
@@ -82,8 +83,8 @@ class State:
         growth, array = self._owner._growths.get(name), self._arrays[name]
         return (array[_front(growth.axis, self._lengths[growth])] if growth in self._lengths else array).copy()
 
-    def run(self, inputs: Feeds) -> list[Array]:
-        """Takes the inputs and gives the outputs that are not tied. A call that fails leaves the state as it was."""
+    def run(self, inputs: Feeds, stop: Stop | None = None) -> list[Array]:
+        """As `Model.run`, with what is not tied. A call that fails or is stopped leaves the state as it was."""
         owner, arrays = self._owner, dict(self._arrays)
         feeds = checks.as_inputs(owner.inputs, inputs)
         sizes = open_sizes(owner._unlike if self._lengths else [*owner.inputs, *owner._tied.values()], feeds | arrays)
@@ -102,9 +103,10 @@ class State:
             if 2 * arrays[names[0]].shape[growth.axis] < room:
                 arrays |= {name: _with_room(arrays[name], growth.axis, length, room) for name in names}
             feeds[growth.ruler] = np.empty((length, 0), np.float32)
-        results = owner._model.run(feeds | arrays)
+        results = owner._model.run(feeds | arrays, stop=stop)
+        returned = [results[position] for position in owner._returned]  # first, since Ctrl-C may land in here
         self._arrays, self._lengths = arrays | {x: results[y] for x, y in owner._passed.items()}, grown
-        return [results[position] for position in owner._returned]
+        return returned
 
 
 def _front(axis: int, length: int) -> tuple[slice, ...]:

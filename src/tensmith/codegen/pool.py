@@ -48,7 +48,7 @@ _SPINS = 512  # pauses before a waiting thread lets others have its core: 5 to 2
 class _Field(IntEnum):
     """The pool's words in the first line of a context. A share for each thread follows."""
 
-    POOL = len(Context)
+    POOL = Context.CLOCKS + 1
     WORKERS = POOL + 1
     STATUS = POOL + 2
 

@@ -87,35 +87,59 @@ def _destroy_context(address: Expr) -> None:
     system.unmap_pages(address, context[_Field.SIZE])
 
 
-def _reserve(context: Expr, number: Expr, size: Expr, keep: Expr) -> None:
-    arena = _arena(words_at(context), index_from(number, 0, 2**31))
+def _reserve(context_address: Expr, arena_number: Expr, size: Expr, keep: Expr) -> None:
+    context, number = words_at(context_address), index_from(arena_number, 0, 2**31)
+    arena = _arena(context, number)
+    capacity = arena[_Arena.CAPACITY]
+    with when((size < 0) | (size > capacity) | equal(capacity, 0)):
+        _grow(context, arena, size, keep)
+    with when(~equal(needs := context[Context.NEEDS], 0)):
+        need = words_at(needs) + number
+        need.store(maximum(need.load(), _capacity_for(select(keep > 0, 2 * size, size))))  # it may have just doubled
+    return_(as_pointer(arena[_Arena.ADDRESS]))
+
+
+def _grow(context: Pointer, arena: Pointer, size: Expr, keep: Expr) -> None:
+    """Returns null from the function, with the arena as it was, if there is not the memory."""
     old, capacity = arena[_Arena.ADDRESS], arena[_Arena.CAPACITY]
-    with when((size >= 0) & (size <= capacity) & (capacity > 0)):
-        return_(as_pointer(old))
-    # The kernel promises more memory than it has, and kills the process that takes it at its word.
-    limit = system.physical_memory()
-    with when((size < 0) | (size > limit)):
+    room = _room(context, size, freed=select(keep > 0, 0, capacity))
+    with when((size < 0) | (size > room)):
         return_(as_pointer(0))
     # An arena whose contents are kept is being appended to, so it doubles.
-    new, new_capacity = allocate(maximum(size, select(keep > 0, minimum(2 * capacity, limit), 1)))
-    with when(~equal(new, 0)):
-        with when((keep > 0) & (capacity > 0)):
-            call("memcpy", as_pointer(new), as_pointer(old), minimum(keep, capacity), result=pointer)
-        system.unmap_pages(old, capacity)
-        arena[_Arena.ADDRESS], arena[_Arena.CAPACITY] = new, new_capacity
-    return_(as_pointer(new))
+    new, new_capacity = allocate(maximum(size, select(keep > 0, minimum(2 * capacity, room), 1)))
+    with when(equal(new, 0)):
+        return_(as_pointer(0))
+    with when((keep > 0) & (capacity > 0)):
+        call("memcpy", as_pointer(new), as_pointer(old), minimum(keep, capacity), result=pointer)
+    system.unmap_pages(old, capacity)
+    arena[_Arena.ADDRESS], arena[_Arena.CAPACITY] = new, new_capacity
+    context[Context.HELD] += new_capacity - capacity
+
+
+def _room(context: Pointer, size: Expr, freed: Expr) -> Expr:
+    """The kernel promises more memory than it has, and kills the process that takes it at its word."""
+    room, limit = Register(system.physical_memory()), context[Context.MEMORY_LIMIT]
+    with when((limit > 0) & (size >= HUGE_PAGE)):  # for less, reading the file would cost more than the pages
+        room.set(minimum(room.get(), limit - system.private_memory() + freed))
+    return room.get()
 
 
 def _round_up(x: Expr, power_of_two: int) -> Expr:
     return (x + (power_of_two - 1)) & -power_of_two
 
 
+def _is_small(size: Expr) -> Expr:
+    return size < HUGE_PAGE // 2
+
+
+def _capacity_for(size: Expr) -> Expr:
+    return select(_is_small(size), _round_up(size, _PAGE), _round_up(size, HUGE_PAGE))
+
+
 def allocate(size: Expr) -> tuple[Expr, Expr]:
     """Pages, and huge ones for a large size: (address or 0, capacity)."""
-    is_small = size < HUGE_PAGE // 2
-    capacity = select(is_small, _round_up(size, _PAGE), _round_up(size, HUGE_PAGE))
-    address = Register(0)
-    with when(is_small):
+    capacity, address = _capacity_for(size), Register(0)
+    with when(_is_small(size)):
         address.set(system.map_pages(capacity))
     with otherwise():
         start = system.map_pages(capacity + HUGE_PAGE)

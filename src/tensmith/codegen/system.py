@@ -8,7 +8,9 @@ from tensmith.target.features import AT_HWCAP
 
 LARGEST_PAGE = 64 << 10  # which some Arm kernels use
 _SIGNAL_SET_WORDS, _CPU_SET_WORDS = 16, 128
-_CLOCK_MONOTONIC = 1
+_CLOCK_MONOTONIC, _CLOCK_MONOTONIC_COARSE = 1, 6
+_SYS_GETTID_X86, _SYS_GETTID_ARM = 186, 178  # glibc has a wrapper only from 2.30 on
+_SYSINFO_WORDS, _SYSINFO_TOTAL_SWAP = 14, 8
 _SC_PAGESIZE, _SC_PHYS_PAGES = 30, 85
 _PROT_READ_WRITE, _MAP_PRIVATE_ANONYMOUS = 0x3, 0x22
 _MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
@@ -43,13 +45,42 @@ def is_x86(target: Target) -> bool:
 
 def now_ns() -> Expr:
     """Nanoseconds on a clock that never steps back."""
+    return _read_clock(_CLOCK_MONOTONIC)
+
+
+def coarse_now_ns() -> Expr:
+    """The same clock as of the kernel's last tick, up to 10 ms ago. It is several times as quick to read."""
+    return _read_clock(_CLOCK_MONOTONIC_COARSE)
+
+
+def _read_clock(clock: int) -> Expr:
     time = local(int64, 2)
-    call("clock_gettime", _int(_CLOCK_MONOTONIC), time.address)
+    call("clock_gettime", _int(clock), time.address)
     return time[0] * 1_000_000_000 + time[1]
 
 
 def physical_memory() -> Expr:
-    return call("sysconf", _int(_SC_PHYS_PAGES), result=int64) * call("sysconf", _int(_SC_PAGESIZE), result=int64)
+    return call("sysconf", _int(_SC_PHYS_PAGES), result=int64) * _page_size()
+
+
+def usable_memory(cgroup: str = "/sys/fs/cgroup") -> Expr:
+    """The machine's memory and swap, or its container's limit if that is lower."""
+    call("sysinfo", (machine := local(int64, _SYSINFO_WORDS)).address)
+    usable = physical_memory() + machine[_SYSINFO_TOTAL_SWAP]
+    for name in ("memory/memory.limit_in_bytes", "memory.max"):
+        (limit,) = _numbers_in(f"{cgroup}/{name}", 1)
+        usable = select(limit > 0, minimum(usable, limit), usable)
+    return usable
+
+
+def private_memory() -> Expr:
+    """The process's resident bytes, less those of files, which the kernel can drop."""
+    _, resident, shared = _numbers_in("/proc/self/statm", 3)
+    return (resident - shared) * _page_size()
+
+
+def _page_size() -> Expr:
+    return call("sysconf", _int(_SC_PAGESIZE), result=int64)
 
 
 def arm_capabilities() -> Expr:
@@ -64,14 +95,14 @@ def usable_cores(cgroup: str = "/sys/fs/cgroup") -> Expr:
         cores.set(0)
         with loop(_CPU_SET_WORDS) as word:
             cores.set(cores.get() + intrinsic("llvm.ctpop.i64", int64, 1, mask[word]))
-    version_1 = tuple(_two_numbers_in(f"{cgroup}/cpu/cpu.cfs_{name}_us")[0] for name in ("quota", "period"))
-    for quota, period in (version_1, _two_numbers_in(f"{cgroup}/cpu.max")):
+    version_1 = tuple(_numbers_in(f"{cgroup}/cpu/cpu.cfs_{name}_us", 1)[0] for name in ("quota", "period"))
+    for quota, period in (version_1, _numbers_in(f"{cgroup}/cpu.max", 2)):
         with when((quota > 0) & (period > 0)):
             cores.set(minimum(cores.get(), (quota + period - 1) / period))
     return cores.get()
 
 
-def _two_numbers_in(path: str) -> tuple[Expr, Expr]:
+def _numbers_in(path: str, count: int) -> tuple[Expr, ...]:
     """Those that a short file starts with, and 0 for any that is not there."""
     room = 64
     text, rest = local(uint8, room), local(int64, 1)
@@ -79,8 +110,8 @@ def _two_numbers_in(path: str) -> tuple[Expr, Expr]:
     with when(~equal(file := open_file(_c_string(path)), 0)):
         call("fread", text.address, 1, room - 1, file, result=int64)
         call("fclose", file)
-    first = call("strtol", text.address, rest.address, _int(10), result=int64)
-    return first, call("strtol", as_pointer(rest[0]), as_pointer(0), _int(10), result=int64)
+    rest[0] = as_word(text.address)
+    return tuple(call("strtol", as_pointer(rest[0]), rest.address, _int(10), result=int64) for _ in range(count))
 
 
 def open_file(path: Expr) -> Expr:
@@ -116,6 +147,11 @@ def start_thread(function: str, argument: Expr) -> Expr:
     error = call("pthread_create", handle.address, as_pointer(0), address_of(function), argument)
     call("pthread_sigmask", _int(_SIG_SETMASK), before.address, as_pointer(0))
     return select(equal(error, 0), handle[0], 0)
+
+
+def is_main_thread(target: Target) -> Expr:
+    """Whether this is the process's first thread, or in a forked child the one that forked."""
+    return equal(call("syscall", _SYS_GETTID_X86 if is_x86(target) else _SYS_GETTID_ARM), call("getpid"))
 
 
 def join_thread(handle: Expr) -> None:

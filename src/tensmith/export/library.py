@@ -128,6 +128,7 @@ def _create_context(words: int, arenas: int, model_address: Expr, result: Expr) 
     with when(equal(workspace, 0)):
         call_void("free", address)
         return_(as_expr(Fault.NO_MEMORY, int32))
+    words_at(workspace)[abi.Context.MEMORY_LIMIT] = system.usable_memory()
     (model + _Model.USERS).atomic("add", 1)
     context[Context.MODEL], context[Context.WEIGHTS] = as_word(model_address), model[_Model.WEIGHTS]
     context[Context.WORKSPACE] = as_word(workspace)

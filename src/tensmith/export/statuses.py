@@ -19,11 +19,11 @@ class Status(IntEnum):
 
 
 def messages(target: Target) -> dict[IntEnum, str]:
-    """The text for every status, in order."""
+    """The text for every status, in order. A library's contexts have no watch, so its runs are never stopped."""
     needs = ", ".join(sorted(target.features)) or "only the architecture's own"
     return {
         Status.OK: "success",
-        **{fault: abi.MEANINGS[fault] for fault in Fault if fault},
+        **{fault: abi.MEANINGS[fault] for fault in Fault if fault not in (Fault.NONE, Fault.STOPPED)},
         Status.BAD_ARGUMENT: "a pointer is null or misaligned, buffers overlap, or a number is out of range",
         Status.SMALL_BUFFER: "a buffer's capacity is below the bytes that its shape takes",
         Status.RESULTS_WAITING: "the run succeeded, and a result that did not fit its buffer is waiting to be fetched",

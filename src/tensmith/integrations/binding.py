@@ -15,8 +15,9 @@ from tensmith.errors import InputError
 from tensmith.model import Model
 from tensmith.runtime import checks
 from tensmith.runtime.dlpack import from_dlpack
-from tensmith.runtime.executable import Feeds
+from tensmith.runtime.executable import Feeds, Repeater
 from tensmith.runtime.overlap import suspect_pairs
+from tensmith.runtime.watch import Stop
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
@@ -117,7 +118,7 @@ class IOBinding:
 
     def _changed(self) -> None:
         self._runs = 0  # with these very arrays
-        self._repeat: Callable[[], object] | None = None
+        self._repeat: Repeater | None = None
 
     def bind_cpu_input(self, name: str, array: Array) -> None:
         self._inputs[name] = array
@@ -171,11 +172,11 @@ class IOBinding:
 
     synchronize_outputs = synchronize_inputs
 
-    def run(self, run_model: Callable[[Feeds, checks.Out | None], list[Array]]) -> None:
+    def run(self, run_model: Callable[[Feeds, checks.Out | None, Stop | None], list[Array]], stop: Stop | None) -> None:
         """For the session to call. A place that is also an input is filled only after the run has read it."""
         is_own = run_model == self._model.run
         if self._repeat and is_own:
-            self._repeat()
+            self._repeat(stop)
             return
         positions, out = self._outputs.positions(self._places), list[Array | None]([None] * len(self._model.outputs))
         for position, place in zip(positions, self._places.values(), strict=True):
@@ -183,7 +184,7 @@ class IOBinding:
         late = self._also_read(out)
         for position in late:
             out[position] = None
-        results = run_model(self._inputs, out if any(y is not None for y in out) else None)
+        results = run_model(self._inputs, out if any(y is not None for y in out) else None, stop)
         for position, place in late.items():
             checks.check_destination_shape(self._model.outputs[position], place, results[position].shape)
             OrtValue(place).update_inplace(results[position])

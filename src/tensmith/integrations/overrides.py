@@ -10,6 +10,7 @@ from tensmith.frontends.onnx import OnnxFile
 from tensmith.model import Model
 from tensmith.runtime.checks import Out
 from tensmith.runtime.executable import Feeds
+from tensmith.runtime.watch import Stop
 
 _MOST_BUILDS = 4
 _FIRST_IR_VERSION = 4  # before it, every weight had to be listed among the inputs
@@ -36,6 +37,6 @@ class Overrides:
 
         self._build = build
 
-    def run(self, inputs: Feeds, out: Out | None = None) -> list[Array]:
+    def run(self, inputs: Feeds, out: Out | None = None, stop: Stop | None = None) -> list[Array]:
         fed = self._names.intersection(inputs) if isinstance(inputs, Mapping) else None
-        return (self._build(fed) if fed else self._plain).run(inputs, out)
+        return (self._build(fed) if fed else self._plain).run(inputs, out, stop)

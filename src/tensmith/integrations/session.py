@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -14,15 +14,17 @@ from onnx import ValueInfoProto
 
 from tensmith import api, sources
 from tensmith.dtypes import Array
-from tensmith.errors import InputError, RunError, TensmithError
+from tensmith.errors import InputError
 from tensmith.frontends.onnx import OnnxSource, read_onnx
 from tensmith.frontends.onnx.importer import metadata
 from tensmith.frontends.onnx.inputs import declared_spec, fed_inputs
+from tensmith.integrations.background import background
 from tensmith.integrations.binding import IOBinding, OrtValue, OutputNames, type_name
 from tensmith.integrations.overrides import Overrides, overridable
 from tensmith.integrations.session_options import PROVIDER, RunOptions, SessionOptions
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.runtime.executable import Feeds
+from tensmith.runtime.watch import Stop
 from tensmith.target import Target, get_target
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -68,11 +70,10 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
     ) -> list[Array]:
-        if run_options is not None:
-            _check_not_terminated(run_options)
+        stop = None if run_options is None else _stop_of(run_options)
         if not output_names or output_names == self._choices.names:
-            return self._run(input_feed)
-        positions, results = self._choices.positions(output_names), self._run(input_feed)
+            return self._run(input_feed, None, stop)
+        positions, results = self._choices.positions(output_names), self._run(input_feed, None, stop)
         return [results[position] for position in positions]
 
     def run_with_ort_values(
@@ -84,24 +85,24 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Feeds, callback: Callable[[list[Array], Any, str], Any],
         user_data: Any, run_options: RunOptions | None = None,
     ) -> None:  # fmt: skip
-        """Another thread runs the model, and calls back with the results, `user_data` and an error's text."""
+        """Queues a run. Another thread makes it, and calls back with the results, `user_data` and an error's text."""
+        names = copy(output_names)  # the caller may refill the list and the dict while the run waits
+        feeds = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
 
         def work() -> None:
             try:
-                results, problem = self.run(output_names, input_feed, run_options), ""
-            except TensmithError as error:
-                results, problem = [], str(error)
+                results, problem = self.run(names, feeds, run_options), ""
+            except Exception as error:  # whatever it is, the caller is waiting to hear
+                results, problem = [], str(error) or repr(error)
             callback(results, user_data, problem)
 
-        threading.Thread(target=work).start()
+        background.submit(work)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if run_options is not None:
-            _check_not_terminated(run_options)
-        iobinding.run(self._run)
+        iobinding.run(self._run, None if run_options is None else _stop_of(run_options))
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -141,11 +142,10 @@ class InferenceSession:
         return ""
 
 
-def _check_not_terminated(options: RunOptions) -> None:
+def _stop_of(options: RunOptions) -> Stop:
     if not isinstance(options, RunOptions):
         raise InputError(f"run_options must be a RunOptions of Tensmith's, not {options!r}")
-    if options.terminate:
-        raise RunError("the run was not started, since `terminate` is set in its options")
+    return lambda: options.terminate
 
 
 def _overridden(info: ValueInfoProto, options: SessionOptions) -> list[int | None]:

@@ -76,7 +76,7 @@ class SessionOptions(_Options):
 
 @dataclass(slots=True)
 class RunOptions(_Options):
-    """`terminate` stops runs that have not yet begun."""
+    """`terminate` stops the runs that were given these options, from any thread."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

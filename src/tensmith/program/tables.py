@@ -17,9 +17,11 @@ from tensmith.loops import ir
 from tensmith.loops.builder import Pointer, Register
 from tensmith.loops.data import words
 from tensmith.loops.expr import Expr, Var
+from tensmith.program.polling import poll_function, poll_if_due
 from tensmith.runtime import abi
 from tensmith.runtime.abi import Context, Fault
 from tensmith.sym import Dim
+from tensmith.target import Target
 
 WORKSPACE, SCRATCH, FIRST_LATE = range(3)  # arenas
 ALLOCATE = "tensmith_allocate"  # a task with the arguments (context, arena, size, keep, where to put the address)
@@ -146,7 +148,7 @@ def reserve(context: Expr, arena: e.Operand, size: e.Operand, keep: e.Operand = 
     return memory
 
 
-def table_functions() -> list[ir.Function]:
+def table_functions(target: Target) -> list[ir.Function]:
     """They are the same for every model."""
     table = {"frame": pointer, "table": pointer, "count": int64}
     return [
@@ -154,6 +156,7 @@ def table_functions() -> list[ir.Function]:
         b.trace(ALLOCATE, {"arguments": pointer, "task": int64, "scratch": pointer}, _allocate),
         b.trace(_COMPARE, {**table, "words": pointer}, _compare_words),
         b.trace(_FILL, {**table, "words": pointer}, _fill_words),
+        poll_function(target),
     ]
 
 
@@ -179,8 +182,10 @@ def _allocate(address: Expr, *_: Expr) -> None:
 
 
 def _launch_rows(context: Expr, frame: Expr, table: Expr, count: Expr, room: Expr) -> None:
+    """Every trip of a loop launches something, if only the copy of its condition, so loops poll here too."""
     values, position = words_at(room), Register(0)
     with b.loop(b.index_from(count)):
+        poll_if_due(context)
         start = b.index_from(position.get())
         length = b.index_from(words_at(table)[start])
         with b.loop(length) as number:
@@ -205,11 +210,14 @@ def _launch(context: Expr, values: Pointer) -> None:
 
 
 def _reserve_scratch(context: Expr, stride: Expr) -> None:
-    """A thread's scratch keeps its place from kernel to kernel, and so stays in that thread's cache."""
+    """A thread's scratch keeps its place from kernel to kernel, and so stays in that thread's cache.
+
+    Even a launch that fits asks the allocator, which notes how much is needed.
+    """
     fields = words_at(context)
-    with b.when(stride > fields[Context.SCRATCH_STRIDE]):
+    with b.when(stride > 0):
         fields[Context.SCRATCH] = as_word(reserve(context, SCRATCH, stride * fields[Context.THREADS]))
-        fields[Context.SCRATCH_STRIDE] = stride
+        fields[Context.SCRATCH_STRIDE] = e.maximum(fields[Context.SCRATCH_STRIDE], stride)
 
 
 def _tick(context: Expr, clock: Expr, sign: int) -> None:

@@ -30,6 +30,9 @@ Both live in the support code, which is the same for all models and exports what
     int32 destroy_context(context)
     int64 time(run, context, weights, inputs, outputs, number)
         The nanoseconds that `number` runs take together, or the negated status of the first that fails.
+
+Saved models hold their own entry points and support code, so a word's place and a symbol's meaning never change. Code
+that knows nothing of a word leaves it alone.
 """
 
 from enum import IntEnum
@@ -45,7 +48,7 @@ UNKNOWN_SIZE = -1
 
 
 class Context(IntEnum):
-    """The words at the start of a context. The rest belongs to the pool and the allocator."""
+    """The words at the start of a context. Those between and after them belong to the pool and the allocator."""
 
     LAUNCH = 0
     RESERVE = 1
@@ -53,6 +56,27 @@ class Context(IntEnum):
     SCRATCH = 3  # set by the model: the first thread's scratch,
     SCRATCH_STRIDE = 4  # and the bytes from one thread's to the next
     CLOCKS = 5  # null, or one counter of nanoseconds for each kernel, which a run adds to
+    WATCH = 12  # null, or the words of a Watch
+    MEMORY_LIMIT = 13  # 0, or the bytes that no arena may take the process's private memory past
+    HELD = 14  # set by the allocator: the bytes in all arenas
+    NEEDS = 15  # null, or one word for each arena, which the allocator raises to the bytes that a request needs
+
+
+class Watch(IntEnum):
+    """What a run needs to call back into Python between launches."""
+
+    DUE = 0  # set by the model: when it next does. The caller zeroes it before a run
+    IN_ANY_THREAD = 1  # if 0, only a run in the main thread calls back
+    CALLBACK = 2  # a Python object. If calling it raises, the run ends with the status STOPPED
+    ERROR_TYPE = 3  # set by the model then: what it raised, as three references that the caller owns
+    ERROR = 4
+    TRACEBACK = 5
+    IS_INITIALIZED = 6  # the rest are functions of Python's C API
+    TAKE_GIL = 7
+    RELEASE_GIL = 8
+    CALL = 9
+    DECREF = 10
+    FETCH_ERROR = 11
 
 
 class Fault(IntEnum):
@@ -64,6 +88,7 @@ class Fault(IntEnum):
     ZERO_DIVISOR = 3
     NO_MEMORY = 4
     BAD_VALUE = 5
+    STOPPED = 6
 
 
 SITE_SHIFT = 8
@@ -73,4 +98,5 @@ MEANINGS = {
     Fault.ZERO_DIVISOR: "an integer was divided by zero",
     Fault.NO_MEMORY: "there is not enough memory",
     Fault.BAD_VALUE: "a value is not allowed",
+    Fault.STOPPED: "the run was terminated",
 }

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,16 +21,20 @@ from tensmith.runtime.abi import Fault
 from tensmith.runtime.artifact import Artifact, TensorSpec
 from tensmith.runtime.checks import Out, Shape
 from tensmith.runtime.context import Context, load_support
+from tensmith.runtime.demand import REVIEW_CALLS
 from tensmith.runtime.forks import delaying_forks
 from tensmith.runtime.link import link
 from tensmith.runtime.memory import address_of, page_aligned
-from tensmith.runtime.recycling import LARGE, Recycler
+from tensmith.runtime.recycling import Recycler
+from tensmith.runtime.watch import Stop, check_stop
 from tensmith.target import available_cores
 
 Feeds = Mapping[str, Any]
 Words = ctypes.Array[c_int64]
+Repeater = Callable[[Stop | None], list[Array]]
 
 _MOST_SIGNATURES = 256
+_DUE = int(abi.Watch.DUE)  # looking up an enum's member is slow
 
 
 class _Signature(NamedTuple):
@@ -85,14 +88,16 @@ class Executable:
         self._signatures: dict[tuple[Shape, ...], _Signature] = {}
         self._idle: list[Context] = []
         self._recyclers = [Recycler() for _ in artifact.outputs]
+        self._reviews, self._calls_to_review = 0, REVIEW_CALLS
 
-    def run(self, feeds: Feeds, out: Out | None = None) -> list[Array]:
+    def run(self, feeds: Feeds, out: Out | None = None, stop: Stop | None = None) -> list[Array]:
         """The outputs in order, as new arrays or in those of `out`."""
         if out is not None:
-            return self._run_into(feeds, out)
-        return self._finish(*self._prepare(feeds))
+            return self._run_into(feeds, out, stop)
+        inputs, outputs, arrays, results = self._prepare(feeds)
+        return self._finish(inputs, outputs, arrays, results, stop)
 
-    def repeater(self, feeds: Feeds, out: Sequence[Array | None]) -> Callable[[], list[Array]] | None:
+    def repeater(self, feeds: Feeds, out: Sequence[Array | None]) -> Repeater | None:
         """After `run(feeds, out)`, a call that does so again and checks nothing. None if an array has to be copied."""
         call = _Call(*self._prepare(feeds, out))
         given = [*(feeds[spec.name] for spec in self.artifact.inputs), *out]
@@ -146,25 +151,56 @@ class Executable:
             results.append(y)
         return inputs, outputs, arrays, results
 
-    def _finish(self, inputs: Words, outputs: Words, arrays: list[Array], results: list[Any]) -> list[Array]:
+    def _finish(
+        self, inputs: Words, outputs: Words, arrays: list[Array], results: list[Any], stop: Stop | None
+    ) -> list[Array]:
+        self._calls_to_review -= 1
+        if self._calls_to_review < 0:
+            self._review_memory()
         context = self._borrow()
         try:
+            if stop is not None:
+                check_stop(stop)
+                context.watch.ask(stop)
+            context.watch.words[_DUE] = 0
             if status := self._run(context.address, self._weights, inputs, outputs):
-                raise error_of(status, self.artifact)
+                self._fail(status, context)
             for number, y in enumerate(results):
                 if y is None:
-                    results[number] = _copy_from_context(outputs, *self._outputs[number])
+                    results[number] = _copy_from_context(outputs, *self._outputs[number], self._recyclers[number])
         finally:
+            if stop is not None:
+                context.watch.ask(None)
             self._idle.append(context)
         return results
 
-    def _run_into(self, feeds: Feeds, out: Out) -> list[Array]:
+    def _fail(self, status: int, context: Context) -> NoReturn:
+        if status == Fault.STOPPED:
+            context.watch.raise_error()
+        if status % (1 << abi.SITE_SHIFT) == Fault.NO_MEMORY:  # so that the next call has all the room there is
+            self._idle.clear()
+            context.release()
+        raise error_of(status, self.artifact)
+
+    def _review_memory(self) -> None:
+        """Gives back what recent calls have not needed. The contexts that a burst of calls left behind need nothing."""
+        self._reviews, self._calls_to_review = self._reviews + 1, REVIEW_CALLS - 1
+        for position, context in enumerate(self._idle):
+            if context.is_surplus(self._reviews):
+                with suppress(ValueError):  # another thread has just borrowed it
+                    self._idle.remove(context)
+                    context.release()
+                    self._idle.insert(position, context)  # on top, it would keep calls from one that is warm
+        for recycler in self._recyclers:
+            recycler.review(self._reviews)
+
+    def _run_into(self, feeds: Feeds, out: Out, stop: Stop | None) -> list[Array]:
         if type(feeds) is not dict:  # before `out`, which holds the inputs in a call like ONNX Runtime's
             checks.check_names(self.artifact.inputs, feeds)
         destinations = checks.as_destinations(self.artifact.outputs, out)
         call = self._prepare(feeds, destinations)
         checks.check_apart(self.artifact, feeds, destinations)
-        results = self._finish(*call)
+        results = self._finish(*call, stop)
         for number, destination in enumerate(destinations):
             if destination is not None and destination is not results[number]:
                 checks.check_destination_shape(self.artifact.outputs[number], destination, results[number].shape)
@@ -186,7 +222,7 @@ class Executable:
         for (spec, dtype, word), recycler in zip(self._outputs, self._recyclers, strict=True):
             shape = found[word + 1 : word + 1 + len(spec.shape)]
             known.append(None if abi.UNKNOWN_SIZE in shape else shape)
-            makers.append(recycler.empty if math.prod(shape) * dtype.itemsize >= LARGE else np.empty)
+            makers.append(recycler.maker(shape, dtype))
         signature = _Signature(inputs, outputs, known, makers)
         if len(self._signatures) >= _MOST_SIGNATURES:
             self._signatures.clear()
@@ -195,9 +231,10 @@ class Executable:
 
     def _time(self, context: Context, call: _Call, number: int) -> float:
         check_number(number)
+        context.watch.words[_DUE] = 0
         elapsed = self._timed(context.address, self._weights, call.inputs, call.outputs, number)
         if elapsed < 0:
-            raise error_of(-elapsed, self.artifact)
+            self._fail(-elapsed, context)
         return elapsed * 1e-9 / number
 
     def _borrow(self) -> Context:
@@ -235,14 +272,15 @@ def _describe(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, np.dtype[An
     return described
 
 
-def _new_output(spec: TensorSpec, shape: Shape, dtype: np.dtype[Any], empty: Callable[..., Array] = np.empty) -> Array:
+def _new_output(spec: TensorSpec, shape: Shape, dtype: np.dtype[Any], empty: Callable[..., Array]) -> Array:
     try:
         return empty(shape, dtype)
     except (MemoryError, ValueError):
         raise RunError(f"there is not enough memory for output {spec.name!r} of shape {shape}") from None
 
 
-def _copy_from_context(outputs: Words, spec: TensorSpec, dtype: np.dtype[Any], word: int) -> Array:
-    y = _new_output(spec, tuple(outputs[word + 1 : word + 1 + len(spec.shape)]), dtype)
+def _copy_from_context(outputs: Words, spec: TensorSpec, dtype: np.dtype[Any], word: int, recycler: Recycler) -> Array:
+    shape = tuple(outputs[word + 1 : word + 1 + len(spec.shape)])
+    y = _new_output(spec, shape, dtype, recycler.maker(shape, dtype))
     ctypes.memmove(address_of(y), outputs[word], y.nbytes)
     return y

@@ -7,15 +7,28 @@ import numpy as np
 
 from tensmith.dtypes import Array
 from tensmith.runtime.abi import HUGE_PAGE
-from tensmith.target.host import prefer_huge_pages
+from tensmith.target.host import prefer_huge_pages, private_memory, usable_memory
 
 _word_at = c_int64.from_address
 _DATA_FIELD = object.__basicsize__
+_WORTH_CHECKING = 32 << 20  # bytes whose page faults take ten times as long as reading the limits does
 
 
 def address_of(array: Array) -> int:
     """`array.ctypes.data` in a tenth of the time. NumPy's C interface fixes the pointer as an array's first field."""
     return _word_at(id(array) + _DATA_FIELD).value
+
+
+def allocate_bytes(size: int) -> Array:
+    """Raises MemoryError where the kernel would promise the memory, and then kill the process for using it."""
+    if size < _WORTH_CHECKING:
+        return np.empty(size, np.uint8)
+    if size > (room := usable_memory() - private_memory()):
+        raise MemoryError
+    block = np.empty(size, np.uint8)
+    if size > room // 8:
+        block[:: mmap.PAGESIZE] = 0  # the checks on the call's other memory count only pages that are in use
+    return block
 
 
 def allocate_weights(size: int) -> Array:

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from tensmith.dtypes import Array
 from tensmith.runtime.abi import ALIGNMENT
-from tensmith.runtime.memory import address_of
+from tensmith.runtime.demand import SLACK, Demand
+from tensmith.runtime.memory import address_of, allocate_bytes
 
 LARGE = 1 << 16  # bytes; for fewer, recycling costs about what it saves
 _HEADROOM = 1.25  # for an output that grows from call to call, as a decoder's cache does
@@ -24,6 +26,11 @@ class Recycler:
         self._lent: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
         # An output that outlives its model must not keep a spare block alive too.
         self._give_back = partial(_give_back, weakref.ref(self))
+        self._needed, self._demand = 0, Demand()
+
+    def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[..., Array]:
+        """The quicker of `empty` and NumPy's for such an array."""
+        return self.empty if math.prod(shape) * dtype.itemsize >= LARGE else np.empty
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         count = math.prod(shape)
@@ -33,18 +40,28 @@ class Recycler:
         self._lent[id(loan)] = loan, block
         return array.reshape(shape)
 
+    def review(self, review: int) -> None:
+        """Drops the spare block if recent calls have had no use for one so large."""
+        if self._spare and (held := sum(map(len, self._spare.copy()))) > SLACK:
+            if self._demand.is_surplus(review, held, self._needed):
+                self._spare.clear()
+            self._needed = 0
+
     def _block(self, size: int) -> memoryview:
+        self._needed = max(self._needed, size)
         try:
             block = self._spare.pop()
         except IndexError:
             return _aligned(size)
         if size <= len(block) <= 2 * size:
             return block
-        return _aligned(int(size * _HEADROOM) if size > len(block) else size)
+        room = int(size * _HEADROOM) if size > len(block) else size
+        del block  # so that it does not count against a container's limit
+        return _aligned(room)
 
 
 def _aligned(size: int) -> memoryview:
-    block = np.empty(size + ALIGNMENT, np.uint8)
+    block = allocate_bytes(size + ALIGNMENT)
     return block[-address_of(block) % ALIGNMENT :][:size].data
 
 

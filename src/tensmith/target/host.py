@@ -14,6 +14,8 @@ from tensmith.errors import TargetError
 from tensmith.target.features import ARM, AT_HWCAP, HWCAP_BITS, USED, X86, implied
 from tensmith.target.processors import Processor
 
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")  # of control groups
+
 
 @cache
 def host() -> Processor:
@@ -66,20 +68,46 @@ def is_private_file_mapping(address: int) -> bool:
 def available_cores() -> int:
     """The processors that this process may run on, or fewer if its control group has time for fewer."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([allowed, *_quotas(_MEMBERSHIP, _MOUNT)])
 
 
 def _quotas(membership: Path, mount: Path) -> Iterator[int]:
-    """The limit in cores of the process's control group and of each above it, in either version of the interface."""
+    """The limit in cores of each control group that the process is in."""
+    for folder, is_version_1 in _control_groups("cpu", membership, mount):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_version_1 else ["cpu.max"]
+        with suppress(OSError, ValueError):  # no limit reads as "max", or has no file
+            quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def usable_memory() -> int:
+    """The bytes of the machine's memory and swap, or its control group's limit if that is lower."""
+    machine = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    with suppress(OSError):
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        machine += sum(int(line.split()[1]) << 10 for line in lines if line.startswith("SwapTotal:"))
+    return min([machine, *_memory_limits(_MEMBERSHIP, _MOUNT)])
+
+
+def _memory_limits(membership: Path, mount: Path) -> Iterator[int]:
+    for folder, is_version_1 in _control_groups("memory", membership, mount):
+        with suppress(OSError, ValueError):  # no limit reads as "max", or has no file
+            yield int((folder / ("memory.limit_in_bytes" if is_version_1 else "memory.max")).read_text())
+
+
+def private_memory() -> int:
+    """The process's resident bytes, less those of files, which the kernel can drop. 0 if the system does not say."""
+    with suppress(OSError):
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return (resident - shared) * mmap.PAGESIZE
+    return 0
+
+
+def _control_groups(controller: str, membership: Path, mount: Path) -> Iterator[tuple[Path, bool]]:
+    """The folders of the process's group and of each above it, and whether they have version 1 of the interface."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        path = Path(group.lstrip("/"))
-        for folder in (path, *path.parents):
-            with suppress(OSError, ValueError):  # no limit reads as "max", or has no file
-                text = " ".join((mount / controllers / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            yield from ((mount / controllers / folder, bool(controllers)) for folder in (path, *path.parents))

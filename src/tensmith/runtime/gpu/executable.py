@@ -18,6 +18,7 @@ from tensmith.runtime.checks import Out
 from tensmith.runtime.executable import Feeds, check_number, check_threads, error_of
 from tensmith.runtime.gpu.arrays import Borrowed, DeviceRecycler, is_on_gpu
 from tensmith.runtime.gpu.context import Context, Loaded
+from tensmith.runtime.watch import Stop, check_stop
 
 
 class GpuExecutable:
@@ -39,8 +40,9 @@ class GpuExecutable:
         self._recyclers = [DeviceRecycler() for _ in artifact.outputs]
         self._idle: list[Context] = []
 
-    def run(self, feeds: Feeds, out: Out | None = None) -> list[Any]:
+    def run(self, feeds: Feeds, out: Out | None = None, stop: Stop | None = None) -> list[Any]:
         """The outputs in order: in the arrays of `out`, or new ones, which stay on the GPU if any input is there."""
+        check_stop(stop)  # a graph that has been launched cannot be stopped
         inputs = self._inputs(feeds)
         given, destinations = ([None] * len(self._recyclers),) * 2 if out is None else self._destinations(out)
         with self._current as cuda:

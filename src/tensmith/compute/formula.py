@@ -107,6 +107,10 @@ class Formula:
     def cost(self) -> int:
         return sum(map(operation_cost, self.nodes))
 
+    def term_cost(self, x: Reduce) -> int:
+        """Of one term, without what is computed before the reduction's loops."""
+        return sum(operation_cost(y) for y in self.nodes if not self.uses[y].isdisjoint(x.axes))
+
     @cached_property
     def plain_reads(self) -> list[Read]:
         """The reads that happen once for every element, whatever the data."""

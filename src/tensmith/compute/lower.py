@@ -6,23 +6,26 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from tensmith import sym
 from tensmith.compute.formula import Formula
+from tensmith.compute.summation import BlockedLoops, carried, is_long_sum
 from tensmith.compute.tensor import Check, Combine, Guard, Read, Reduce, Tensor, identity, lookups_in
 from tensmith.compute.view import View
 from tensmith.dtypes import DType, int32, int64
 from tensmith.loops import expr as e
-from tensmith.loops.builder import Pointer, Register, index_from, loop, return_, when
+from tensmith.loops.builder import Pointer, Register, index_from, return_, when
 from tensmith.loops.expr import Apply, Expr, Index, operands, postorder
 from tensmith.loops.vectors import across_lanes, lane_mask, load_picked, load_strided, store_strided, vector_steps
 from tensmith.sym import Dim, Symbol
 from tensmith.target import CACHE_LINE
 
 _UNROLLED_TERMS = 8
+_CHEAP_TERM = 8  # instructions
 
 Place = tuple[Pointer, Dim]  # a base, and an offset that depends on the formula's axes
 
@@ -169,12 +172,30 @@ class Scope:
         for x in together:
             self.hoist(x.body, x.axes)
         totals = [Register(e.splat(e.as_expr(identity(x.combine, x.dtype), x.dtype), lanes)) for x in together]
-        for shared in self._terms(together[0], lanes, along):
-            for x, total in zip(together, totals, strict=True):
-                scope, before = shared._renamed(dict(zip(together[0].axes, x.axes, strict=True))), total.get()
-                after = accumulated(x.combine, before, scope._term(x))
-                total.set(after if along is None or scope.mask is None else e.select(scope.mask, after, before))
-        return [total.get() for total in totals]
+        extents = {axis: self._split(self.formula.length(axis))[0] for axis in together[0].axes}
+        trips = [n for axis, n in extents.items() if axis is not along]
+        trips += [sym.ceil_div(extents[along], lanes)] if along else []
+        earlier = {t: Register(t.get()) for x, t in zip(together, totals, strict=True) if is_long_sum(x, trips)}
+
+        def end_block() -> None:
+            for block, total in earlier.items():
+                both, lost = carried(total.get(), block.get())
+                total.set(both)
+                block.set(lost)
+
+        blocked = BlockedLoops(trips, end_block if earlier else None)
+        cheap = sum(map(self.formula.term_cost, together)) <= _CHEAP_TERM
+        for loops in blocked.short_and_long() if cheap else [blocked]:
+            for scope in self._terms(together[0], extents, loops, lanes, along):
+                scope._combine(together, totals, along is not None)
+        return [earlier[total].get() + total.get() if total in earlier else total.get() for total in totals]
+
+    def _combine(self, together: Sequence[Reduce], totals: Sequence[Register], masked: bool) -> None:
+        """Takes in the terms at this scope's indices. If `masked`, the lanes outside its mask have none."""
+        for x, total in zip(together, totals, strict=True):
+            scope, before = self._renamed(dict(zip(together[0].axes, x.axes, strict=True))), total.get()
+            after = accumulated(x.combine, before, scope._term(x))
+            total.set(e.select(scope.mask, after, before) if masked and scope.mask is not None else after)
 
     def _term(self, x: Reduce) -> Expr:
         term = self.value(x.body)
@@ -189,22 +210,23 @@ class Scope:
         inner = self.at({new: self.bound[old] for old, new in names.items()})
         return replace(inner, along=self.along and names.get(self.along, self.along))
 
-    def _terms(self, x: Reduce, lanes: int, along: Symbol | None) -> Iterator[Scope]:
-        extents = {axis: self._split(self.formula.length(axis))[0] for axis in x.axes}
+    def _terms(
+        self, x: Reduce, extents: Mapping[Symbol, Dim], loops: BlockedLoops, lanes: int, along: Symbol | None
+    ) -> Iterator[Scope]:
         counts = [extent for extent in extents.values() if isinstance(extent, int)]
         small = len(counts) == len(extents) and sym.at_most(sym.product(counts), _UNROLLED_TERMS)
         if along is None and small and len(self.formula.reductions) == 1:
             yield from (self.at(dict(zip(x.axes, point, strict=True))) for point in product(*map(range, counts)))
             return
-        with ExitStack() as loops:
+        with ExitStack() as nest:
             scope, outer = self, [axis for axis in x.axes if axis is not along]
             for position, axis in enumerate(outer):
-                scope = scope.at({axis: loops.enter_context(loop(extents[axis]))})
+                scope = scope.at({axis: nest.enter_context(loops.loop(position, extents[axis]))})
                 scope.hoist(x.body, outer[position + 1 :] + ([along] if along else []))
             if along is None:
                 yield scope
             else:
-                for start, active in vector_steps(extents[along], lanes):
+                for start, active in vector_steps(extents[along], lanes, partial(loops.loop, len(outer))):
                     yield scope.vector(along, start, lanes, active)
 
 

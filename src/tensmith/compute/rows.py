@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from tensmith import sym
 from tensmith.compute.formula import Formula
 from tensmith.compute.lower import Place, Scope, accumulated
-from tensmith.compute.regions import Span, each_index, whole
+from tensmith.compute.regions import Span
+from tensmith.compute.summation import BlockedLoops, carried, is_long_sum
 from tensmith.compute.tensor import Read, Reduce, identity
 from tensmith.compute.view import View
 from tensmith.loops.builder import Pointer, local, loop
 from tensmith.loops.expr import FUNCTIONS, Apply, Const, Expr, Index, as_expr, postorder, splat
 from tensmith.loops.vectors import across_lanes, across_rows, vector_steps
-from tensmith.sym import Symbol
+from tensmith.sym import Dim, Symbol
 
 _SHORT_ROW = 16  # vectors; a block of such rows stays in L1, and longer ones hide the latency of their statistics
 _STRIPS = (256, 1024)  # the fewest and the most rows in a streamed block
@@ -80,14 +82,32 @@ class RowBlocks:
             yield table + start, scope.vector(self.row, block.start + start, lanes, active)
 
     def _stream(self, scope: Scope, x: Reduce, block: Span, table: Pointer) -> None:
-        lanes = scope.native_lanes
-        with loop(sym.ceil_div(block.size, lanes)) as vector:
-            (table + vector * lanes).store(splat(as_expr(identity(x.combine, x.dtype), x.dtype), lanes))
-        with each_index(whole(tuple(map(scope.formula.length, x.axes)))) as index:
+        """A long sum keeps its latest block of terms apart from `table`."""
+        lanes, trips = scope.native_lanes, list(map(scope.formula.length, x.axes))
+        latest = local(x.dtype, self.size) if is_long_sum(x, trips) else table
+
+        def starts() -> Iterator[Dim]:
+            with loop(sym.ceil_div(block.size, lanes)) as vector:
+                yield vector * lanes
+
+        def end_block() -> None:
+            for start in starts():
+                both, lost = carried((table + start).load(lanes), (latest + start).load(lanes))
+                (table + start).store(both)
+                (latest + start).store(lost)
+
+        for start in starts():
+            for totals in dict.fromkeys([table, latest]):
+                (totals + start).store(splat(as_expr(identity(x.combine, x.dtype), x.dtype), lanes))
+        loops = BlockedLoops(trips, None if latest is table else end_block)
+        with ExitStack() as nest:
+            index = [nest.enter_context(loops.loop(level, count)) for level, count in enumerate(trips)]
             term = scope.at(dict(zip(x.axes, index, strict=True)))
             term.hoist(x.body, [self.row])
-            for place, inner in self._vectors(term, block, table):
+            for place, inner in self._vectors(term, block, latest):
                 place.store(accumulated(x.combine, place.load(lanes), inner.value(x.body)))
+        if latest is not table:
+            end_block()
 
     def _short_rows(self, scope: Scope, x: Reduce, block: Span) -> Expr:
         lanes = scope.native_lanes

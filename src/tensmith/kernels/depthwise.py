@@ -50,7 +50,7 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
             weights = problem.inputs[1]
             if weights.shape[:2] != (op.groups, 1) or not (problem.constant[1] or weights.dtype == float32):
                 return False
-        return op.window.size[-1] <= WIDEST
+        return op.window.size[-1] <= WIDEST and not (isinstance(op, Pool) and op.is_long_sum)
 
     @classmethod
     def preference(cls, problem: Problem[Conv | Pool]) -> int:

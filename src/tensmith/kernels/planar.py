@@ -42,7 +42,8 @@ class PlanarKernel(WindowedKernel[Conv | Pool, PlanarConfig]):
 
     @classmethod
     def accepts(cls, problem: Problem[Conv | Pool]) -> bool:
-        return isinstance(problem.op, Pool) or problem.inputs[1].shape[:2] == (problem.op.groups, 1)
+        op = problem.op
+        return not op.is_long_sum if isinstance(op, Pool) else problem.inputs[1].shape[:2] == (op.groups, 1)
 
     @classmethod
     def competes(cls, problem: Problem[Conv | Pool]) -> bool:

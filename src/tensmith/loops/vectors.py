@@ -1,6 +1,7 @@
 """Building blocks for vector code: tails, strided access, sums across lanes, transposition."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from tensmith import sym
 from tensmith.dtypes import bool_, int32, int64
@@ -20,11 +21,13 @@ def lane_mask(active: Dim, lanes: int) -> Expr | None:
     return const(tuple(range(lanes)), int32) < cast(sym.clamp(active, 0, lanes), int32)
 
 
-def vector_steps(count: Dim, lanes: int) -> Iterator[tuple[Dim, Dim]]:
+def vector_steps(
+    count: Dim, lanes: int, repeat: Callable[[Dim], AbstractContextManager[Dim]] = loop
+) -> Iterator[tuple[Dim, Dim]]:
     """Covers `count` elements with (start, active lanes): a loop over whole vectors, then what is left."""
     whole, rest = count // lanes, count % lanes
     if sym.possible_values(whole) != [0]:
-        with loop(whole) as step:
+        with repeat(whole) as step:
             yield step * lanes, lanes
     if (rests := sym.possible_values(rest)) != [0]:
         with when(less(0, rest)):

@@ -18,6 +18,8 @@ from tensmith.ops.elementwise import cast, widen
 from tensmith.ops.views import reshape
 from tensmith.sym import Dim, Shape
 
+_LONGEST_CHAIN = 1024
+
 
 @dataclass(frozen=True)
 class Window:
@@ -125,6 +127,11 @@ class Pool(Op):
     kind = Kind.HEAVY
     combine: Literal["max", "add"]
     window: Window
+
+    @property
+    def is_long_sum(self) -> bool:
+        """Whether one chain of additions would round too much, so that a kernel has to take it in blocks."""
+        return self.combine == "add" and self.window.taps > _LONGEST_CHAIN
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, (*x.shape[:2], *self.window.output(x.shape[2:])))

@@ -1,13 +1,14 @@
 """The searches, against a made-up cost in the place of a measurement."""
 
 import statistics
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pytest
-from tunable import matmul_task, separable, twin_layers
+from tunable import ROWS, matmul_task, separable, twin_layers
 
 from tensmith import InputError, autotune
 from tensmith.autotune.scheduler import Scheduler
@@ -75,9 +76,16 @@ def test_learning_beats_random_search_with_twice_the_trials(kind):
 
 @pytest.mark.parametrize("kind", [autotune.XGBTuner, autotune.BayesianTuner])
 def test_a_similar_workload_guides_the_first_batch(kind):
-    history = tuned(autotune.BayesianTuner, 60, matmul_task(twin_layers(rows=192)))
+    similar = matmul_task(twin_layers(rows=2 * ROWS)).setting  # with the same best config, whatever its own default
+    history = [replace(trial, setting=similar) for trial in tuned(autotune.BayesianTuner, 60)]
     guided, alone = (min(trial.relative for trial in tuned(kind, 4, history=x)) for x in (history, ()))
     assert guided < min(0.9, alone)
+
+
+def test_without_xgboost_its_tuner_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    with pytest.raises(InputError, match=r"pip install 'tensmith\[xgboost-cpu\]'"):
+        autotune.XGBTuner(TASK)
 
 
 @pytest.mark.parametrize("patience", [1, 7])

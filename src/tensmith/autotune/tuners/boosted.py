@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from importlib import import_module
 from itertools import groupby
 
 import numpy as np
@@ -31,6 +32,7 @@ class XGBTuner(Tuner):
     def __init__(self, task: Task, seed: int = 0, loss_type: str = "rank", feature_type: str = "knob") -> None:
         if (loss_type, feature_type) != ("rank", "knob"):
             raise InputError("XGBTuner ranks configs by their knobs: loss_type must be 'rank' and feature_type 'knob'")
+        _require_xgboost()
         super().__init__(task, seed)
 
     def candidates(self) -> Iterator[Choice]:
@@ -72,7 +74,7 @@ class XGBTuner(Tuner):
 
     def _fit(self, known: Sequence[Trial]) -> Callable[[Sequence[Choice]], Array]:
         """A score for choices, in which higher is better and the trials' have a spread of 1."""
-        import xgboost  # slow to load
+        import xgboost  # an extra
 
         order = {setting: number for number, setting in enumerate(dict.fromkeys(trial.setting for trial in known))}
         trials = sorted(known, key=lambda trial: order[trial.setting])
@@ -103,3 +105,14 @@ class XGBTuner(Tuner):
             walkers = [move if take else walker for walker, move, take in zip(walkers, moves, taken, strict=True)]
             scores = np.where(taken, offers, scores)
         return seen
+
+
+def _require_xgboost() -> None:
+    """Any build will do. Without this, a search would fail only after its first trials."""
+    try:
+        import_module("xgboost")
+    except ImportError as error:
+        raise InputError(
+            f"XGBTuner needs XGBoost ({error}): pip install 'tensmith[xgboost-cpu]', or 'tensmith[xgboost]' for its "
+            "build with GPU support. BayesianTuner needs neither."
+        ) from error

@@ -31,6 +31,10 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_half(self) -> bool:
+        return self.is_float and self.size == 2
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
@@ -46,7 +50,7 @@ class DType:
     @property
     def arithmetic(self) -> DType:
         """The type that sums and products are taken in: 16-bit floats are only a storage format."""
-        return float32 if self.is_float and self.size < 4 else self
+        return float32 if self.is_half else self
 
     @property
     def lowest(self) -> float:

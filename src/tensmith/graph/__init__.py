@@ -3,9 +3,9 @@
 from tensmith.graph.builder import GraphBuilder, apply, apply_many, constant, named, new_size, sizes, subgraph
 from tensmith.graph.fold import known
 from tensmith.graph.ir import Graph, Node, Value
-from tensmith.graph.op import Kind, Op, Requirement, Sizes, TensorType
+from tensmith.graph.op import Halves, Kind, Op, Requirement, Sizes, TensorType
 
 __all__ = [
-    "Graph", "GraphBuilder", "Kind", "Node", "Op", "Requirement", "Sizes", "TensorType", "Value", "apply", "apply_many",
-    "constant", "known", "named", "new_size", "sizes", "subgraph",
+    "Graph", "GraphBuilder", "Halves", "Kind", "Node", "Op", "Requirement", "Sizes", "TensorType", "Value", "apply",
+    "apply_many", "constant", "known", "named", "new_size", "sizes", "subgraph",
 ]  # fmt: skip

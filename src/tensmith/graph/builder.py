@@ -93,7 +93,7 @@ class GraphBuilder:
 
 
 def _identity(value: Value) -> Hashable:
-    small = value.data is not None and value.data.nbytes <= _COMPARED_BYTES
+    small = value.data is not None and value.unrounded is None and value.data.nbytes <= _COMPARED_BYTES
     return (value.type, value.data.tobytes()) if small and value.data is not None else value
 
 
@@ -183,8 +183,8 @@ def _apply_typed(op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -
 def _fold(op: Op, inputs: Sequence[Value], output: TensorType) -> Value | None:
     if 0 in output.shape and all(isinstance(n, int) for n in output.shape):
         return constant(np.empty(output.shape, output.dtype.numpy))
-    if (array := fold_constant(op, inputs, output)) is not None:
-        return constant(array)
+    if folded := fold_constant(op, inputs, output):
+        return folded
     if (values := fold_sizes(op, inputs, output)) is not None:
         return sizes(values, output.shape, output.dtype)  # type: ignore[arg-type]
     return None

@@ -1,6 +1,7 @@
 """Computes a node while compiling: with NumPy if its inputs are constants, and symbolically if they are shapes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -13,7 +14,7 @@ from tensmith.compute.tensor import Check, Guard, Read, Reduce, axes_over, ident
 from tensmith.dtypes import Array, bool_
 from tensmith.errors import RunError
 from tensmith.graph.ir import Value
-from tensmith.graph.op import Kind, Op, Sizes, TensorType, symbols_of
+from tensmith.graph.op import Halves, Kind, Op, Sizes, TensorType, symbols_of
 from tensmith.loops.expr import Apply, Const, Expr, Index
 from tensmith.sym import Dim, Symbol
 
@@ -30,10 +31,27 @@ def known(value: Value) -> Array | None:
     return value.data
 
 
-def fold_constant(op: Op, inputs: Sequence[Value], output: TensorType, small: int = _SMALL) -> Array | None:
+def fold_constant(op: Op, inputs: Sequence[Value], output: TensorType, small: int = _SMALL) -> Value | None:
     """Declines when the result would be larger than both its inputs and `small`, or slow to compute."""
-    arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs) or not isinstance(output.size, int) or symbols_of((op, output)):
+    if any(value.data is None for value in inputs):
+        return None
+    exact = all(value.unrounded is None for value in inputs)
+    wide = op.halves == Halves.COMPUTED or (op.halves == Halves.MOVED and not exact)
+    arrays = [value.unrounded if wide and value.unrounded is not None else value.data for value in inputs]
+    computed = replace(output, dtype=output.dtype.arithmetic) if wide else output
+    if (array := _evaluated(op, [x for x in arrays if x is not None], computed, small)) is None:
+        return None
+    return Value(output, data=array) if computed == output else _rounded(array, output)
+
+
+def _rounded(array: Array, type: TensorType) -> Value:
+    with np.errstate(all="ignore"):
+        data = array.astype(type.dtype.numpy)
+    return Value(type, data=data, unrounded=None if np.array_equal(data, array) else array)
+
+
+def _evaluated(op: Op, arrays: Sequence[Array], output: TensorType, small: int) -> Array | None:
+    if not isinstance(output.size, int) or symbols_of((op, output)):
         return None
     if output.size > max(small, sum(array.size for array in arrays)):
         return None

@@ -21,6 +21,7 @@ class Value:
     node: Node | None = None
     data: Array | None = None
     name: str = ""
+    unrounded: Array | None = None  # of a folded constant of 16-bit floats: the float32 that `data` was rounded from
 
     @property
     def shape(self) -> Shape:

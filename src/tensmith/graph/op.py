@@ -55,6 +55,14 @@ class Kind(Enum):
     OPAQUE = auto()  # has no index expression
 
 
+class Halves(Enum):
+    """What an operator does with 16-bit floats, which on a CPU stay float32 from one operator to the next."""
+
+    STORED = auto()  # it needs them in 16 bits, and so gives them
+    MOVED = auto()  # it only copies them, in whichever width they come
+    COMPUTED = auto()  # it takes float32 as well, and its result needs rounding
+
+
 @dataclass(frozen=True)
 class Op:
     """An operator with its attributes. Subclasses are frozen dataclasses, so that equal operators compare equal."""
@@ -67,6 +75,10 @@ class Op:
     @property
     def name(self) -> str:
         return _snake_case(type(self).__name__)
+
+    @property
+    def halves(self) -> Halves:
+        return Halves.MOVED if self.kind == Kind.VIEW else Halves.STORED
 
     @property
     def binds(self) -> tuple[Symbol, ...]:

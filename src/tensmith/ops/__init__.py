@@ -73,7 +73,7 @@ from tensmith.ops.cumulative import accumulate
 from tensmith.ops.detection import non_max_suppression, roi_align, roi_pool
 from tensmith.ops.determinants import determinant
 from tensmith.ops.einstein import einsum
-from tensmith.ops.elementwise import as_value, bitcast, cast, widen
+from tensmith.ops.elementwise import as_result, as_value, bitcast, cast, widen
 from tensmith.ops.fourier import dft, mel_weights, stft
 from tensmith.ops.indexing import concat, gather, gather_elements, gather_nd
 from tensmith.ops.normalization import group_norm, local_response_norm, rms_norm, unit_norm

@@ -7,7 +7,7 @@ from tensmith.dtypes import float64
 from tensmith.graph import Value
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
-from tensmith.ops.elementwise import Like, as_value, cast, elementwise, scalar_of, widen
+from tensmith.ops.elementwise import Like, as_result, as_value, cast, elementwise, scalar_of, selection, widen
 from tensmith.runtime.abi import Fault
 
 
@@ -83,7 +83,7 @@ def less(a: Expr, b: Expr) -> Expr:
     return a < b
 
 
-@elementwise
+@selection
 def where(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return e.select(condition, then, otherwise)
 
@@ -198,10 +198,10 @@ def power(x: Value, exponent: Like) -> Value:
     number = scalar_of(y) if y.rank <= x.rank else math.nan
     if number in (1, 2, 3, 4):
         square = mul(wide, wide)
-        return cast((wide, square, mul(square, wide), mul(square, square))[int(number) - 1], x.dtype)
+        return as_result((wide, square, mul(square, wide), mul(square, square))[int(number) - 1], x.dtype)
     if not x.dtype.is_float:
         exact = y.dtype.is_integer
         return integer_power(x, y) if exact else cast(real_power(cast(x, float64), cast(y, float64)), x.dtype)
     if number in (-0.5, -1, -2):
-        return cast(reciprocal(power(wide, -float(number))), x.dtype)
-    return sqrt(x) if number == 0.5 else cast(real_power(wide, cast(y, wide.dtype)), x.dtype)
+        return as_result(reciprocal(power(wide, -float(number))), x.dtype)
+    return sqrt(x) if number == 0.5 else as_result(real_power(wide, cast(y, wide.dtype)), x.dtype)

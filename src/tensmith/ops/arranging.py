@@ -9,7 +9,7 @@ from tensmith.errors import ModelError
 from tensmith.graph import Value
 from tensmith.ops.arithmetic import add, ceil, div, equal, fmod, less, less_equal, maximum, mul, sign, sub, where
 from tensmith.ops.control import flat_nonzero, read_sizes
-from tensmith.ops.elementwise import Like, as_value, cast, scalar_of, widen
+from tensmith.ops.elementwise import Like, as_result, as_value, cast, scalar_of, widen
 from tensmith.ops.indexing import concat, gather, gather_elements
 from tensmith.ops.views import (
     expand,
@@ -126,7 +126,7 @@ def arange(start: Value, stop: Value, step: Value) -> Value:
     (count,) = read_sizes(cast(maximum(steps, 0), int64), 0, sym.LARGEST)
     values = cast(iota(count), start.dtype.arithmetic)
     values = values if scalar_of(step) == 1 else mul(values, widen(step))
-    return cast(values if scalar_of(start) == 0 else add(values, widen(start)), start.dtype)
+    return as_result(values if scalar_of(start) == 0 else add(values, widen(start)), start.dtype)
 
 
 def _diagonals(shape: Sequence[Dim]) -> Value:

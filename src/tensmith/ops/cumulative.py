@@ -7,7 +7,7 @@ import numpy as np
 
 from tensmith import sym
 from tensmith.graph import Kind, Op, TensorType, Value, apply, constant
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.views import normal_axis, reshape
 
 
@@ -35,4 +35,4 @@ def accumulate(
 ) -> Value:
     axis = normal_axis(axis, x.rank)
     lines = reshape(widen(x), (sym.product(x.shape[:axis]), x.shape[axis], sym.product(x.shape[axis + 1 :])))
-    return cast(reshape(apply(Accumulate(combine, exclusive, reverse), lines), x.shape), x.dtype)
+    return as_result(reshape(apply(Accumulate(combine, exclusive, reverse), lines), x.shape), x.dtype)

@@ -7,7 +7,7 @@ from typing import Literal
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, check, lookup, reduce
 from tensmith.dtypes import float32, int64
-from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
+from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, less, maximum, minimum, mul, sub, where
@@ -29,6 +29,7 @@ class OverRegions(Op):
     """Takes [batch, channels, height, width], boxes as (x1, y1, x2, y2), and the image that each box lies in."""
 
     kind = Kind.REDUCTION
+    halves = Halves.COMPUTED
     bins: tuple[int, int]
     scale: float
 

@@ -7,7 +7,7 @@ from tensmith import sym
 from tensmith.errors import ModelError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops.expr import equal
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.views import reshape
 
 
@@ -28,4 +28,4 @@ def determinant(x: Value) -> Value:
     if x.rank < 2 or not x.dtype.is_float:
         raise ModelError(f"a determinant takes matrices of floats, not {x.type}")
     matrices = reshape(widen(x), (sym.product(x.shape[:-2]), *x.shape[-2:]))
-    return cast(reshape(apply(Determinant(), matrices), x.shape[:-2]), x.dtype)
+    return as_result(reshape(apply(Determinant(), matrices), x.shape[:-2]), x.dtype)

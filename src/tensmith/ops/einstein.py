@@ -11,7 +11,7 @@ from tensmith import sym
 from tensmith.errors import ModelError
 from tensmith.graph import Value
 from tensmith.ops.arithmetic import mul
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.products import matmul
 from tensmith.ops.reductions import reduce
 from tensmith.ops.views import narrow, reshape, transpose
@@ -57,7 +57,7 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
         pair = min(combinations(terms, 2), key=result_size)
         a, b = pair[::-1] if pair[0].value.data is not None else pair  # weights are packed as the right operand
         terms = [_product(a, b, needed_after(pair)), *(term for term in terms if term not in pair)]
-    return cast(terms[0].arranged(*([label] for label in output)), operands[0].dtype)
+    return as_result(terms[0].arranged(*([label] for label in output)), operands[0].dtype)
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:

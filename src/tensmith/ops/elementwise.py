@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from tensmith.compute.tensor import Tensor
 from tensmith.dtypes import DType, bool_, float32, int64, uint8
 from tensmith.errors import ModelError
-from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant, sizes
+from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, apply, constant, sizes
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr, Var
 from tensmith.ops.broadcast import broadcast_index, broadcast_requirements, broadcast_shapes
@@ -25,7 +25,7 @@ class Function:
     """A scalar function lifted to tensors. Operands broadcast, and keyword arguments are its attributes."""
 
     def __init__(self, scalar: Callable[..., Expr]) -> None:
-        self.scalar, self.name = scalar, scalar.__name__.strip("_")
+        self.scalar, self.name, self.halves = scalar, scalar.__name__.strip("_"), Halves.COMPUTED
         self.__doc__ = scalar.__doc__
 
     def __call__(self, *operands: Like, **attributes: Hashable) -> Value:
@@ -52,6 +52,13 @@ def elementwise(scalar: Callable[..., Expr]) -> Function:
     return function
 
 
+def selection(scalar: Callable[..., Expr]) -> Function:
+    """As `elementwise`, for a function that gives one of its operands as it is."""
+    function = elementwise(scalar)
+    function.halves = Halves.MOVED
+    return function
+
+
 def as_value(x: Like, dtype: DType | None = None) -> Value:
     if isinstance(x, Value):
         return x
@@ -74,6 +81,10 @@ class Elementwise(Op):
     @property
     def name(self) -> str:
         return self.function.name
+
+    @property
+    def halves(self) -> Halves:
+        return self.function.halves
 
     def attributes(self) -> dict[str, Any]:
         return dict(self.settings)
@@ -104,8 +115,15 @@ def _result_type(op: Elementwise, dtypes: tuple[DType, ...]) -> DType:
 
 @dataclass(frozen=True)
 class Cast(Op):
+    """If `deferrable`, it only gives a result its 16-bit type, and readers may take the value before it instead."""
+
     kind = Kind.ELEMENTWISE
     dtype: DType
+    deferrable: bool = field(default=False, repr=False)
+
+    @property
+    def halves(self) -> Halves:
+        return Halves.STORED if self.dtype.is_half and not self.deferrable else Halves.COMPUTED
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(self.dtype, x.shape)
@@ -115,7 +133,10 @@ class Cast(Op):
 
     def simplify(self, x: Value) -> Value | None:
         if isinstance(x.op, Cast) and _holds_every(x.dtype, x.inputs[0].dtype):
-            return cast(x.inputs[0], self.dtype)
+            (source,) = x.inputs
+            # Widening an operator's 16-bit result skips its rounding, so the cast back has that to do.
+            rounds = self.halves == Halves.STORED and source.dtype == self.dtype and source.node is not None
+            return None if rounds else apply(self, source)
         return x if x.dtype == self.dtype else None
 
 
@@ -125,6 +146,11 @@ def _holds_every(wide: DType, narrow: DType) -> bool:
 
 def cast(x: Value, dtype: DType) -> Value:
     return apply(Cast(dtype), x)
+
+
+def as_result(x: Value, dtype: DType) -> Value:
+    """The last step of a decomposition. Unlike `cast`, it need not round to 16 bits for the operators that follow."""
+    return apply(Cast(dtype, deferrable=dtype.is_half), x)
 
 
 @dataclass(frozen=True)

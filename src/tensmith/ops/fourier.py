@@ -19,7 +19,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, less, minimum, mul, sub, where
 from tensmith.ops.control import loop, read_sizes
-from tensmith.ops.elementwise import as_value, cast, elementwise, widen
+from tensmith.ops.elementwise import as_result, as_value, cast, elementwise, widen
 from tensmith.ops.indexing import concat
 from tensmith.ops.products import matmul
 from tensmith.ops.reductions import reduce
@@ -93,14 +93,14 @@ def dft(x: Value, axis: int = -2, length: Dim | None = None, inverse: bool = Fal
         y = narrow(_transform(_fitted(lines, length), length, 1), 2, 0, 1)
     else:
         y = _transform(_fitted(lines, length), half if onesided else length, 1 if inverse else -1)
-    return cast(swap_axes(reshape(div(y, length) if inverse else y, (*rest, *y.shape[1:])), axis, -2), x.dtype)
+    return as_result(swap_axes(reshape(div(y, length) if inverse else y, (*rest, *y.shape[1:])), axis, -2), x.dtype)
 
 
 def stft(x: Value, length: Dim, step: Dim, window: Value | None = None, onesided: bool = True) -> Value:
     frames = apply(Frames(length, step), widen(x))
     if window is not None:
         frames = mul(frames, reshape(widen(window), (length, 1)))
-    return cast(dft(frames, onesided=onesided), x.dtype)
+    return as_result(dft(frames, onesided=onesided), x.dtype)
 
 
 def _fitted(x: Value, length: Dim) -> Value:

@@ -6,7 +6,7 @@ from functools import partial
 
 from tensmith.compute.tensor import Tensor, checked_lookup, guard
 from tensmith.errors import ModelError
-from tensmith.graph import Op, Requirement, TensorType, Value, apply
+from tensmith.graph import Halves, Op, Requirement, TensorType, Value, apply
 from tensmith.loops.expr import Expr, equal, less, less_equal, truth
 from tensmith.ops.views import narrow, normal_axis, replaced, reshape
 from tensmith.sym import Dim, Shape
@@ -14,6 +14,7 @@ from tensmith.sym import Dim, Shape
 
 @dataclass(frozen=True)
 class Concat(Op):
+    halves = Halves.MOVED
     reads_once = True
     axis: int
 
@@ -52,6 +53,7 @@ class Concat(Op):
 class Gather(Op):
     """NumPy's `take`."""
 
+    halves = Halves.MOVED
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -77,6 +79,7 @@ class Gather(Op):
 class GatherElements(Op):
     """NumPy's `take_along_axis`, without its broadcasting: the result has the shape of the indices."""
 
+    halves = Halves.MOVED
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -98,6 +101,7 @@ class GatherElements(Op):
 class GatherNd(Op):
     """The last axis of the indices holds positions on `depth` axes, after `batch` axes that both inputs share."""
 
+    halves = Halves.MOVED
     batch: int
     depth: int
 

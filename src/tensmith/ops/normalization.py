@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tensmith import sym
 from tensmith.graph import Value
 from tensmith.ops.arithmetic import add, div, equal, mul, power, sqrt, where
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, cast, widen
 from tensmith.ops.reductions import mean, norm, standardize
 from tensmith.ops.views import reshape
 from tensmith.ops.windows import Window, pool
@@ -22,7 +22,7 @@ def rms_norm(x: Value, scale: Value, axes: Iterable[int] = (-1,), epsilon: float
     """The result has the type of `scale`."""
     wide = widen(x)
     factor = div(1.0, sqrt(add(mean(mul(wide, wide), axes), epsilon)))
-    return cast(scale_and_shift(mul(wide, factor), scale, None), scale.dtype)
+    return as_result(scale_and_shift(mul(wide, factor), scale, None), scale.dtype)
 
 
 def group_norm(x: Value, groups: Dim, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
@@ -34,13 +34,13 @@ def group_norm(x: Value, groups: Dim, scale: Value, bias: Value, epsilon: float 
         grouped = reshape(x, (batch, groups, channels // groups, *space))
         normal = reshape(standardize(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
     scale, bias = (reshape(parameter, (channels, *[1] * len(space))) for parameter in (scale, bias))
-    return cast(scale_and_shift(normal, scale, bias), x.dtype)
+    return as_result(scale_and_shift(normal, scale, bias), x.dtype)
 
 
 def unit_norm(x: Value, axis: int, p: float) -> Value:
     """Vectors of norm 1. Those of norm 0 stay as they are."""
     length = norm(widen(x), [axis], p)
-    return cast(div(widen(x), where(equal(length, 0), 1, length)), x.dtype)
+    return as_result(div(widen(x), where(equal(length, 0), 1, length)), x.dtype)
 
 
 def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
@@ -48,4 +48,4 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: fl
     squares = reshape(mul(wide, wide), (x.shape[0], 1, x.shape[1], sym.product(x.shape[2:])))
     across_channels = Window((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0), (size // 2, 0))
     energy = reshape(pool("add", squares, across_channels), x.shape)
-    return cast(div(wide, power(add(mul(energy, alpha / size), bias), beta)), x.dtype)
+    return as_result(div(wide, power(add(mul(energy, alpha / size), bias), beta)), x.dtype)

@@ -7,7 +7,7 @@ from typing import Literal
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, guard
 from tensmith.errors import ModelError
-from tensmith.graph import Op, Requirement, TensorType, Value, apply
+from tensmith.graph import Halves, Op, Requirement, TensorType, Value, apply
 from tensmith.loops.expr import Expr, all_of, equal, in_range, less
 from tensmith.ops.elementwise import Like, as_value
 from tensmith.ops.views import narrow, not_negative, reshape
@@ -20,6 +20,7 @@ PadMode = Literal["constant", "edge", "reflect", "wrap"]
 class Pad(Op):
     """Takes the tensor and, in constant mode, a scalar to pad with. Only that mode can have negative amounts."""
 
+    halves = Halves.MOVED
     reads_once = True
     before: Shape
     after: Shape

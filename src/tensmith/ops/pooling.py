@@ -7,10 +7,10 @@ from tensmith import sym
 from tensmith.compute import tensor
 from tensmith.compute.tensor import Tensor, flatten, guard
 from tensmith.dtypes import int64
-from tensmith.graph import Kind, Op, TensorType, Value, apply
+from tensmith.graph import Halves, Kind, Op, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.ops.arithmetic import abs_, add, and_, div, fmod, less, less_equal, mul, power
-from tensmith.ops.elementwise import as_value, cast, widen
+from tensmith.ops.elementwise import as_result, as_value, cast, widen
 from tensmith.ops.reductions import reduce
 from tensmith.ops.views import iota_along, reshape
 from tensmith.ops.windows import Window, pool
@@ -35,7 +35,7 @@ def average_of_windows(x: Value, window: Window, sliding: Window, count_padding:
     for axis, size in enumerate(space):
         start, stop = (-window.before[axis], size + window.after[axis]) if count_padding else (0, size)
         counts.append(_taps_within(sliding, space, axis, start, stop))
-    return cast(div(pool("add", widen(x), sliding), cast(fold(mul, counts), x.dtype.arithmetic)), x.dtype)
+    return as_result(div(pool("add", widen(x), sliding), cast(fold(mul, counts), x.dtype.arithmetic)), x.dtype)
 
 
 def _taps_within(window: Window, space: Shape, axis: int, start: Dim, stop: Dim) -> Value:
@@ -50,7 +50,7 @@ def _taps_within(window: Window, space: Shape, axis: int, start: Dim, stop: Dim)
 
 
 def norm_pool(x: Value, window: Window, p: float) -> Value:
-    return cast(power(pool("add", power(abs_(widen(x)), p), window), 1 / p), x.dtype)
+    return as_result(power(pool("add", power(abs_(widen(x)), p), window), 1 / p), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class PoolWinner(Op):
     """From a tensor and its max pool, the row-major position in the tensor of the first maximum of each window."""
 
     kind = Kind.REDUCTION
+    halves = Halves.COMPUTED
     window: Window
 
     def infer(self, x: TensorType, largest: TensorType) -> TensorType:

@@ -13,7 +13,7 @@ from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.limits import require_room_for_product
 from tensmith.loops import expr as e
 from tensmith.ops.broadcast import broadcast_index, broadcast_requirements, broadcast_shapes
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.views import squeeze, unsqueeze
 from tensmith.sym import Dim, Shape
 
@@ -62,5 +62,5 @@ def matmul(a: Value, b: Value, total: DType | None = None) -> Value:
     if a.rank == 1:
         return squeeze(matmul(unsqueeze(a, [0]), b, total), [-2])
     if total is None:
-        return cast(apply(Matmul(a.dtype.arithmetic), widen(a), widen(b)), a.dtype)
+        return as_result(apply(Matmul(a.dtype.arithmetic), widen(a), widen(b)), a.dtype)
     return apply(Matmul(total), a, b)

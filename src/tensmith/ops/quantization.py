@@ -10,14 +10,14 @@ from tensmith.graph import Kind, Op, TensorType, Value, apply, constant
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import div, equal, maximum, minimum, neg, shift_right, sub, where
-from tensmith.ops.elementwise import bitcast, cast, elementwise, widen
+from tensmith.ops.elementwise import as_result, bitcast, cast, elementwise, widen
 from tensmith.ops.reductions import Reduce, reduce
 from tensmith.sym import Shape
 
 
 @dataclass(frozen=True)
 class Held(Op):
-    """A constant that is not folded yet, so that passes find weights as the integers that the model has."""
+    """A constant that is not folded yet, so that weights keep the narrow type that the model has them in."""
 
     kind, pure = Kind.VIEW, False
 
@@ -95,7 +95,7 @@ def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None, dtype: DType = float32) -> Value:
-    return cast(dequantized(x, cast(scale, float32), zero or constant(0, x.dtype)), dtype)
+    return as_result(dequantized(x, cast(scale, float32), zero or constant(0, x.dtype)), dtype)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, less, minimum, mul, sub, where
 from tensmith.ops.cumulative import accumulate
-from tensmith.ops.elementwise import Like, as_value, cast, elementwise, widen
+from tensmith.ops.elementwise import Like, as_result, as_value, cast, elementwise, widen
 from tensmith.ops.reductions import reduce, softmax
 from tensmith.ops.requirements import expect_rank
 from tensmith.ops.views import iota, narrow, reshape, unsqueeze
@@ -82,7 +82,7 @@ def dropout(x: Value, ratio: Like, seed: int | None = None) -> tuple[Value, Valu
     """(x with that share of it zeroed and the rest scaled up, whether each element was kept)."""
     share = sub(1, cast(reshape(as_value(ratio), ()), x.dtype.arithmetic))
     kept = less(random_uniform(x.shape, share.dtype, seed=seed), share)
-    return cast(where(kept, div(widen(x), share), 0), x.dtype), kept
+    return as_result(where(kept, div(widen(x), share), 0), x.dtype), kept
 
 
 def multinomial(logits: Value, samples: Dim, seed: int | None = None) -> Value:

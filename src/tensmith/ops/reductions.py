@@ -9,11 +9,11 @@ from tensmith import sym
 from tensmith.compute import tensor
 from tensmith.compute.tensor import Combine, Tensor
 from tensmith.dtypes import bool_, float64, uint8
-from tensmith.graph import Kind, Op, TensorType, Value, apply
+from tensmith.graph import Halves, Kind, Op, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import abs_, add, div, equal, exp, is_nan, mul, or_, power, sqrt, sub, where
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, cast, widen
 from tensmith.ops.transcendental import log
 from tensmith.ops.views import iota_along, normal_axis, require, reshape, squeeze
 from tensmith.sym import Shape
@@ -24,6 +24,7 @@ class Reduce(Op):
     """Reduced axes stay, with size 1."""
 
     kind = Kind.REDUCTION
+    halves = Halves.COMPUTED
     combine: Combine
     axes: tuple[int, ...]
 
@@ -40,6 +41,7 @@ class Reduce(Op):
 @dataclass(frozen=True)
 class Softmax(Op):
     kind = Kind.REDUCTION
+    halves = Halves.COMPUTED
     axis: int
 
     @property
@@ -58,6 +60,7 @@ class Softmax(Op):
 @dataclass(frozen=True)
 class LogSoftmax(Op):
     kind = Kind.REDUCTION
+    halves = Halves.COMPUTED
     axes: tuple[int, ...]
 
     @property
@@ -98,7 +101,7 @@ def reduce(combine: Combine, x: Value, axes: Iterable[int], keepdims: bool = Tru
 def mean(x: Value, axes: Iterable[int], keepdims: bool = True) -> Value:
     reduced = {normal_axis(axis, x.rank) for axis in axes}
     average = div(reduce("add", widen(x), reduced), sym.product(x.shape[axis] for axis in reduced))
-    return cast(average if keepdims else squeeze(average, reduced), x.dtype)
+    return as_result(average if keepdims else squeeze(average, reduced), x.dtype)
 
 
 def softmax(x: Value, axis: int = -1) -> Value:
@@ -128,13 +131,13 @@ def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
     axes, wide = list(axes), as_real(x)
     largest = reduce("max", wide, axes)
     shift = where(equal(abs_(largest), math.inf), 0, largest)  # an infinity less itself would be NaN
-    return cast(add(log(reduce("add", exp(sub(wide, shift)), axes)), shift), x.dtype)
+    return as_result(add(log(reduce("add", exp(sub(wide, shift)), axes)), shift), x.dtype)
 
 
 def norm(x: Value, axes: Iterable[int], p: float = 2) -> Value:
     wide = x if p == 1 else as_real(x)
     total = reduce("add", power(wide if p == 2 else abs_(wide), p), axes)
-    return cast(power(total, 1 / p), x.dtype)
+    return as_result(power(total, 1 / p), x.dtype)
 
 
 def arg_extreme(combine: Literal["min", "max"], x: Value, axis: int, last: bool = False) -> Value:
@@ -160,7 +163,7 @@ def standardize(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, V
 
 def layer_norm(x: Value, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
     """Over the last axis."""
-    return cast(add(mul(standardize(x, [-1], epsilon)[0], widen(scale)), widen(bias)), x.dtype)
+    return as_result(add(mul(standardize(x, [-1], epsilon)[0], widen(scale)), widen(bias)), x.dtype)
 
 
 def batch_norm(x: Value, scale: Value, bias: Value, centre: Value, variance: Value, epsilon: float = 1e-5) -> Value:
@@ -168,4 +171,4 @@ def batch_norm(x: Value, scale: Value, bias: Value, centre: Value, variance: Val
     dtype, shape = x.dtype.arithmetic, (-1, *[1] * (x.rank - 2))
     scale, bias, centre, variance = (reshape(cast(v, dtype), shape) for v in (scale, bias, centre, variance))
     factor = div(scale, sqrt(add(variance, epsilon)))
-    return cast(add(mul(widen(x), factor), sub(bias, mul(centre, factor))), x.dtype)
+    return as_result(add(mul(widen(x), factor), sub(bias, mul(centre, factor))), x.dtype)

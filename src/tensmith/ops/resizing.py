@@ -10,12 +10,12 @@ from tensmith.compute import tensor
 from tensmith.compute.tensor import Tensor, lookup
 from tensmith.dtypes import DType, float32, float64, int64
 from tensmith.errors import ModelError
-from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
+from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, maximum, minimum, mul, sub, where
 from tensmith.ops.control import read_sizes
-from tensmith.ops.elementwise import as_value, cast, elementwise, scalar_of
+from tensmith.ops.elementwise import as_result, as_value, cast, elementwise, scalar_of
 from tensmith.ops.interpolation import RADIUS, USUAL_CUBIC, Filter, blending_type, clamped, filter_weight
 from tensmith.ops.reductions import reduce
 from tensmith.ops.requirements import can_be_sampled
@@ -85,6 +85,7 @@ class Stretch(Op):
 class Pick(Op):
     """Takes x, and for each axis a vector of valid indices."""
 
+    halves = Halves.MOVED
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType, *tables: TensorType) -> TensorType:
@@ -185,7 +186,7 @@ def _resample(x: Value, targets: dict[int, Resized], how: Resampling) -> Value:
             y, order = apply(ResamplePlane(), y, *taps[x.rank - 2], *taps[x.rank - 1]), order[2:]
         for axis in order:
             y = apply(Resample(axis), y, *taps[axis])
-        y = cast(y, x.dtype) if x.dtype.is_float else _saturate(y, dtype=x.dtype)
+        y = as_result(y, x.dtype) if x.dtype.is_float else _saturate(y, dtype=x.dtype)
     if how.alignment == "tf_crop_and_resize":
         for axis, at in positions.items():
             inside = reshape(_inside(x.shape[axis], at), replaced((1,) * x.rank, axis, targets[axis].size))

@@ -12,7 +12,7 @@ from tensmith.loops.expr import Expr
 from tensmith.ops.activations import tanh
 from tensmith.ops.arithmetic import add, div, equal, mul, sqrt, where
 from tensmith.ops.arranging import flip, repeat
-from tensmith.ops.elementwise import Like, as_value, cast, elementwise, widen
+from tensmith.ops.elementwise import Like, as_result, as_value, cast, elementwise, widen
 from tensmith.ops.indexing import concat
 from tensmith.ops.products import matmul
 from tensmith.ops.reductions import reduce, softmax
@@ -56,7 +56,7 @@ def attention(
         # The masks alone decide it, so the scores keep their one use and need never be stored.
         empty = equal(reduce("max", fold(_mask, masks, constant([0], dtype)), [-1]), -math.inf)
         output, weights = where(empty, 0, output), where(empty, 0, weights)
-    return Attended(*(cast(x, query.dtype) for x in (output, scaled, capped, masked, weights)))
+    return Attended(*(as_result(x, query.dtype) for x in (output, scaled, capped, masked, weights)))
 
 
 def _mask(scores: Value, mask: Value) -> Value:
@@ -109,4 +109,5 @@ def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool = False
     cos, sin = (unsqueeze(cast(angles, front.dtype), [within]) for angles in (cos, sin))
     signs = constant([-1, 1] if interleaved else [[-1], [1]], front.dtype)
     turned = add(mul(front, cos), mul(mul(flip(front, within), sin), signs))
-    return concat([cast(reshape(turned, (*rest, 2 * pairs)), x.dtype), narrow(x, -1, 2 * pairs, width - 2 * pairs)], -1)
+    turned = as_result(reshape(turned, (*rest, 2 * pairs)), x.dtype)
+    return concat([turned, narrow(x, -1, 2 * pairs, width - 2 * pairs)], -1)

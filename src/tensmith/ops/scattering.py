@@ -10,10 +10,10 @@ from tensmith import sym
 from tensmith.compute.tensor import Combine, Tensor, check, checked_lookup, flatten, guard, lookup
 from tensmith.dtypes import bool_, int64, uint8
 from tensmith.errors import ModelError
-from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant
+from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, apply, constant
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr, Operand
-from tensmith.ops.elementwise import cast, elementwise, widen
+from tensmith.ops.elementwise import as_result, cast, elementwise, widen
 from tensmith.ops.requirements import expect_rank, has_shape
 from tensmith.ops.views import full, normal_axis, replaced, reshape
 from tensmith.runtime.abi import Fault
@@ -28,6 +28,7 @@ class Scatter(Op):
     """Takes [rows, width], the valid row of each update, and [updates, width]. Updates apply in their order."""
 
     kind = Kind.OPAQUE
+    halves = Halves.MOVED
     combine: Combine | None
 
     def infer(self, x: TensorType, rows: TensorType, updates: TensorType) -> TensorType:
@@ -83,6 +84,7 @@ class TuplePositions(Op):
 class Splice(Op):
     """Replaces a stretch of one axis, which starts at its own place for each entry of the first axis."""
 
+    halves = Halves.MOVED
     axis: int
     circular: bool
 
@@ -141,7 +143,7 @@ def _scatter(x: Value, depth: int, positions: Value, updates: Value, reduction: 
         total = apply(Scatter("add"), cast(table, dtype), positions, cast(updates, dtype))
         counts = apply(Scatter("add"), full((rows, 1), 1, dtype), positions, full((count, 1), 1, dtype))
         result = _average(total, counts)
-    return reshape(cast(result, x.dtype), x.shape)
+    return reshape(as_result(result, x.dtype), x.shape)
 
 
 @elementwise

@@ -6,7 +6,7 @@ from tensmith.graph import Value
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import abs_, add, div, equal, less, neg, real, reciprocal, sign, sub, where
-from tensmith.ops.elementwise import cast, elementwise, widen
+from tensmith.ops.elementwise import as_result, elementwise, widen
 
 _LARGE = 2.0**28  # from here on, x² ± 1 rounds to x² even in float64
 
@@ -66,7 +66,7 @@ def atan2(y: Value, x: Value) -> Value:
     rise, run = abs_(y), abs_(x)
     angle = atan(where(equal(rise, run), sign(rise), div(rise, run)))
     angle = where(is_negative(x), sub(math.pi, angle), angle)
-    return cast(where(is_negative(y), neg(angle), angle), dtype)
+    return as_result(where(is_negative(y), neg(angle), angle), dtype)
 
 
 @elementwise

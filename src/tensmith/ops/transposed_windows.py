@@ -10,9 +10,9 @@ import numpy as np
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, flatten, guard, reduce
 from tensmith.errors import ModelError, UnsupportedError
-from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply, constant
+from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, apply, constant
 from tensmith.loops import expr as e
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.indexing import concat, gather
 from tensmith.ops.requirements import expect_rank, has_shape
 from tensmith.ops.views import full, narrow, not_negative, reshape, transpose
@@ -74,7 +74,7 @@ def conv_transpose(x: Value, w: Value, bias: Value | None, window: Window, group
     y = reshape(y, (x.shape[0], groups * w.shape[1], *(n * s for n, s in zip(counts, window.strides, strict=True))))
     for axis in range(rank):
         y = narrow(y, 2 + axis, crops[axis], space[axis])
-    return cast(add_bias(y, bias), x.dtype)
+    return as_result(add_bias(y, bias), x.dtype)
 
 
 def _convolve_phases(x: Value, weights: Value, window: Window, chosen: Sequence[_Phases], counts: Shape) -> Value:
@@ -101,6 +101,7 @@ class FoldColumns(Op):
     """Adds [batch, channels * taps, windows] into the image of size `space` that the windows slid over."""
 
     kind = Kind.REDUCTION
+    halves = Halves.COMPUTED
     window: Window
     space: Shape
 

@@ -7,12 +7,12 @@ from typing import Literal
 from tensmith import sym
 from tensmith.compute.tensor import Tensor, lookup, unflatten
 from tensmith.errors import ModelError
-from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
+from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.arithmetic import add, div, mul, sub
 from tensmith.ops.arranging import move_axis
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, cast, widen
 from tensmith.ops.indexing import concat
 from tensmith.ops.interpolation import RADIUS, Filter, Tap, blend, blending_type, clamped, filter_weight
 from tensmith.ops.products import matmul
@@ -29,6 +29,7 @@ class GridSample(Op):
     """[batch, channels, *space] at a grid of [batch, *points, axes] with positions from -1 to 1, last axis first."""
 
     kind = Kind.REDUCTION  # it reads each element several times, so its inputs are better stored
+    halves = Halves.COMPUTED
     filter: Filter
     border: Border
     align_corners: bool
@@ -109,7 +110,7 @@ def grid_sample(
     if filter == "nearest":
         return apply(op, x, grid)
     dtype = blending_type(x.dtype)
-    return cast(apply(op, cast(x, dtype), cast(grid, dtype)), x.dtype)
+    return as_result(apply(op, cast(x, dtype), cast(grid, dtype)), x.dtype)
 
 
 def affine_grid(theta: Value, space: Sequence[Dim], align_corners: bool = False) -> Value:
@@ -122,7 +123,7 @@ def affine_grid(theta: Value, space: Sequence[Dim], align_corners: bool = False)
         line = div(doubled, sym.maximum(size - 1, 1)) if align_corners else div(add(doubled, 1), size)
         columns.insert(0, expand(reshape(sub(line, 1), replaced((1,) * (rank + 1), axis, size)), (*space, 1)))
     moved = matmul(reshape(concat(columns, -1), (count, rank + 1)), swap_axes(widen(theta)))
-    return cast(reshape(moved, (theta.shape[0], *space, rank)), theta.dtype)
+    return as_result(reshape(moved, (theta.shape[0], *space, rank)), theta.dtype)
 
 
 def deform_conv(
@@ -141,4 +142,4 @@ def deform_conv(
     weights = swap_axes(reshape(widen(w), (groups, outputs, inputs, taps)), 1, 3)
     y = swap_axes(matmul(rows, reshape(weights, (groups, taps * inputs, outputs))), 0, 1)
     y = move_axis(reshape(y, (batch, *output, w.shape[0])), -1, 1)
-    return cast(add_bias(y, bias), x.dtype)
+    return as_result(add_bias(y, bias), x.dtype)

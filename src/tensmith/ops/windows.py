@@ -14,7 +14,7 @@ from tensmith.errors import ModelError
 from tensmith.graph import Kind, Op, Requirement, TensorType, Value, apply
 from tensmith.loops import expr as e
 from tensmith.ops.arithmetic import add
-from tensmith.ops.elementwise import cast, widen
+from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.views import reshape
 from tensmith.sym import Dim, Shape
 
@@ -148,7 +148,7 @@ def conv(x: Value, w: Value, bias: Value | None, window: Window, groups: int = 1
     if x.dtype != w.dtype:
         raise ModelError(f"cannot convolve {x.type} with {w.type}")
     y = apply(Conv(window, groups, x.dtype.arithmetic), widen(x), widen(w))
-    return cast(add_bias(y, bias), x.dtype)
+    return as_result(add_bias(y, bias), x.dtype)
 
 
 def add_bias(y: Value, bias: Value | None) -> Value:
@@ -157,4 +157,4 @@ def add_bias(y: Value, bias: Value | None) -> Value:
 
 
 def pool(combine: Literal["max", "add"], x: Value, window: Window) -> Value:
-    return cast(apply(Pool(combine, window), widen(x)), x.dtype)
+    return as_result(apply(Pool(combine, window), widen(x)), x.dtype)

@@ -10,6 +10,7 @@ from tensmith.passes import (
     constants,
     enlarging,
     gathers,
+    halves,
     integers,
     joins,
     packing,
@@ -30,14 +31,18 @@ _MOST_ROUNDS = 6
 def simplify(graph: Graph, target: Target | None = None) -> Graph:
     """Applies every rule until none fits. Rebuilding also folds constants, merges equal nodes and drops dead ones.
 
-    The result is right on any target. `target` only picks the quickest form of a quantised model.
+    The result is right on any target. `target` picks the quickest form of a quantised model, and whether 16-bit
+    floats are rounded between operators.
     """
     if integers.is_quantized(graph):
         graph = rewrite(graph, [*integers.rules(target), *packing.rules(target)])[0]
         graph = rewrite(
             graph, [integers.release, integers.fill_words, requantization.requantize, *tables.rules(target)]
         )[0]
-    graph = slices.hoist_slices(constants.fold_tables(graph))
+    graph = constants.fold_tables(graph)
+    if not (target and target.gpu):
+        graph = halves.keep_float32(graph)
+    graph = slices.hoist_slices(graph)
     for _ in range(_MOST_ROUNDS):
         graph, changed = rewrite(graph, [*_RULES, views.activation_rule(graph)])
         if not changed:

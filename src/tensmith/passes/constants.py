@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tensmith.graph import Graph, Kind, Node, Value, constant
+from tensmith.graph import Graph, Kind, Node, Value
 from tensmith.graph.fold import fold_constant
 from tensmith.graph.rewrite import rewrite
 from tensmith.ops.scattering import Scatter
@@ -43,8 +43,7 @@ def _worth_folding(graph: Graph) -> list[Node]:
 def _computed(node: Node, inputs: list[Value]) -> Value | None:
     if isinstance(node.op, Scatter):
         return result if (result := node.op.simplify(*inputs)) and result.data is not None else None
-    array = fold_constant(node.op, inputs, node.output.type, _LARGEST)
-    return None if array is None else constant(array)
+    return fold_constant(node.op, inputs, node.output.type, _LARGEST)
 
 
 def _tables(graph: Graph) -> dict[Value, Value]:

@@ -72,7 +72,7 @@ def gather_packed(site: Site) -> Value | None:
         ops.reshape(x, ()) if x.type.size == 1 else ops.gather(ops.expand(x, held.shape), indices, op.axis)
         for x in parameters
     )
-    return ops.cast(dequantized(gather_codes(held.inputs[0], indices, op.axis), scale, zero), table.dtype)
+    return ops.as_result(dequantized(gather_codes(held.inputs[0], indices, op.axis), scale, zero), table.dtype)
 
 
 def rules(target: Target | None) -> list[Rule]:

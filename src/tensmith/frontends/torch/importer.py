@@ -151,7 +151,7 @@ class _Importer:
             return list(map(self._typed, result, traced))
         if isinstance(traced, torch.Tensor):
             self.sizes.learn(traced.shape, result.shape)
-            return ops.cast(result, element_type(traced.dtype))
+            return ops.as_result(result, element_type(traced.dtype))
         if isinstance(traced, _SIZE):
             self.sizes.learn([traced], [result])
         return result

@@ -41,7 +41,7 @@ def _extreme(node: Node) -> Value:
 @converter("Sum", "Mean")
 def _sum(node: Node) -> Value:
     total = reduce(ops.add, map(ops.widen, node.rest()))
-    return ops.cast(ops.div(total, len(node.inputs)) if node.op_type == "Mean" else total, node[0].dtype)
+    return ops.as_result(ops.div(total, len(node.inputs)) if node.op_type == "Mean" else total, node[0].dtype)
 
 
 @converter("BitShift")
@@ -68,7 +68,7 @@ def _clip(node: Node) -> Value:
 
 @converter("LeakyRelu")
 def _leaky_relu(node: Node) -> Value:
-    return ops.cast(ops.leaky_relu(ops.widen(node[0]), node.attribute("alpha")), node[0].dtype)
+    return ops.as_result(ops.leaky_relu(ops.widen(node[0]), node.attribute("alpha")), node[0].dtype)
 
 
 @converter("Elu", "Selu")
@@ -96,7 +96,7 @@ def _shrink(node: Node) -> Value:
     x = ops.widen(node[0]) if node[0].dtype.is_float else ops.cast(node[0], float64)
     bias, threshold = node.attribute("bias"), node.attribute("lambd")
     above = ops.where(ops.less(threshold, x), ops.sub(x, bias), 0)
-    return ops.cast(ops.where(ops.less(x, -threshold), ops.add(x, bias), above), node[0].dtype)
+    return ops.as_result(ops.where(ops.less(x, -threshold), ops.add(x, bias), above), node[0].dtype)
 
 
 @converter("BitCast")

@@ -31,7 +31,7 @@ def _fused_matmul(node: Node) -> Value:
         return ops.widen(ops.swap_axes(x) if node.attribute(f"trans{name}", 0) and x.rank > 1 else x)
 
     y = ops.matmul(operand(node[0], "A"), operand(node[1], "B"))
-    return ops.cast(ops.scaled(y, node.attribute("alpha", 1)), node[0].dtype)
+    return ops.as_result(ops.scaled(y, node.attribute("alpha", 1)), node[0].dtype)
 
 
 @converter("FusedGemm", domain=DOMAIN)
@@ -50,19 +50,19 @@ def _fused_conv(node: Node) -> Value:
     if name := node.attribute("activation", ""):
         parameters = iter(node.attribute("activation_params", ()))
         y = named_activation(name, parameters, parameters)(y)
-    return ops.cast(y, node[0].dtype)
+    return ops.as_result(y, node[0].dtype)
 
 
 @converter("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN)
 def _gelu(node: Node) -> Value:
     gelu = ops.gelu_tanh if node.op_type == "FastGelu" else ops.gelu
-    return ops.cast(gelu(_plus(node[0], node.optional(1))), node[0].dtype)
+    return ops.as_result(gelu(_plus(node[0], node.optional(1))), node[0].dtype)
 
 
 @converter("QuickGelu", domain=DOMAIN)
 def _quick_gelu(node: Node) -> Value:
     x, alpha = ops.widen(node[0]), node.attribute("alpha", 1.702)
-    return ops.cast(ops.silu(x) if alpha == 1 else ops.mul(x, ops.sigmoid(ops.mul(x, alpha))), node[0].dtype)
+    return ops.as_result(ops.silu(x) if alpha == 1 else ops.mul(x, ops.sigmoid(ops.mul(x, alpha))), node[0].dtype)
 
 
 @converter("SimplifiedLayerNormalization")
@@ -75,14 +75,14 @@ def _skip_layer_normalization(node: Node) -> list[Value]:
     total, dtype = _plus(node[0], node.optional(4), node[1]), node[0].dtype
     normal, mean, inverse_deviation = ops.standardize(total, [-1], node.attribute("epsilon", _EPSILON))
     y = scale_and_shift(normal, node[2], node.optional(3))
-    return [ops.cast(y, dtype), mean, inverse_deviation, ops.cast(total, dtype)]
+    return [ops.as_result(y, dtype), mean, inverse_deviation, ops.as_result(total, dtype)]
 
 
 @converter("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def _skip_simplified_layer_normalization(node: Node) -> list[Value | None]:
     total, dtype = _plus(node[0], node.optional(3), node[1]), node[0].dtype
     y = ops.rms_norm(total, node[2], [-1], node.attribute("epsilon", _EPSILON))
-    return [ops.cast(y, dtype), None, None, ops.cast(total, dtype)]
+    return [ops.as_result(y, dtype), None, None, ops.as_result(total, dtype)]
 
 
 @converter("EmbedLayerNormalization", domain=DOMAIN)
@@ -94,4 +94,4 @@ def _embed_layer_normalization(node: Node) -> list[Value]:
     words = ops.full([batch], 0, int32)
     if mask := node.optional(7):
         words = ops.reduce("add", ops.cast(ops.equal(mask, 1), int32), [1], keepdims=False)
-    return [ops.cast(y, node[2].dtype), words, ops.cast(total, node[2].dtype)]
+    return [ops.as_result(y, node[2].dtype), words, ops.as_result(total, node[2].dtype)]

@@ -105,7 +105,7 @@ def _qgemm(node: Node) -> Value:
 def _real_product(a_scale: Value, b_scale: Value, bias: Value | None, total: Value) -> Value:
     scales = (ops.widen(along(scale, total.rank, axis)) for scale, axis in ((a_scale, -2), (b_scale, -1)))
     y = ops.dequantize(total, ops.mul(*scales), None)
-    return ops.cast(ops.add(y, ops.widen(bias)) if bias else y, a_scale.dtype)
+    return ops.as_result(ops.add(y, ops.widen(bias)) if bias else y, a_scale.dtype)
 
 
 @converter("MatMulIntegerToFloat", domain=DOMAIN)

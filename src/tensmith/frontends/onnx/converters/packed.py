@@ -40,7 +40,7 @@ def _matmul_n_bits(node: Node) -> Value:
     else:
         rounds = node.attribute("accuracy_level", 0) == _INT8_ACTIVATIONS and not node.optional(4)
         y = _product(node, PackedMatmul(bits, block, rounds), x, depth, columns)
-    return ops.cast(ops.add(y, ops.cast(node[5], float32)) if node.optional(5) else y, node[0].dtype)
+    return ops.as_result(ops.add(y, ops.cast(node[5], float32)) if node.optional(5) else y, node[0].dtype)
 
 
 def _product(node: Node, op: PackedMatmul, x: Value, depth: int, columns: int) -> Value:

@@ -25,4 +25,4 @@ def gemm(node: Node) -> Value:
     y = ops.scaled(y, alpha)
     if addend and beta != 0:
         y = ops.add(y, ops.scaled(ops.cast(addend, y.dtype), beta))
-    return ops.cast(y, node[0].dtype)
+    return ops.as_result(y, node[0].dtype)

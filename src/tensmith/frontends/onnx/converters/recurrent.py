@@ -79,7 +79,7 @@ def _run(node: Node, direction: int, reverse: bool, activations: list[Activation
     if not all(map(_is_zero, filter(None, map(node.optional, (5, 6))))):
         # ONNX Runtime gives an empty sequence zeros as its last states, not its first ones.
         states = [_zero_where(ops.equal(lengths, 0), state) for state in states]
-    return [ops.cast(y, node[0].dtype) for y in (outputs, *states)]
+    return [ops.as_result(y, node[0].dtype) for y in (outputs, *states)]
 
 
 def _is_zero(state: Value) -> bool:

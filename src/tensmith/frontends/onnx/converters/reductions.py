@@ -30,7 +30,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
 def _reduce(node: Node) -> Value:
     x = node[0]
     axes = node.axes(1) or ([] if node.attribute("noop_with_empty_axes", 0) else range(x.rank))
-    result = ops.cast(_REDUCTIONS[node.op_type](x, axes), x.dtype)
+    result = ops.as_result(_REDUCTIONS[node.op_type](x, axes), x.dtype)
     return result if node.attribute("keepdims") else ops.squeeze(result, axes)
 
 
@@ -61,7 +61,7 @@ def trailing_axes(node: Node) -> range:
 @converter("LayerNormalization")
 def _layer_normalization(node: Node) -> list[Value]:
     normal, *statistics = ops.standardize(node[0], trailing_axes(node), node.attribute("epsilon", 1e-5))
-    y = ops.cast(scale_and_shift(normal, node[1], node.optional(2)), node[0].dtype)
+    y = ops.as_result(scale_and_shift(normal, node[1], node.optional(2)), node[0].dtype)
     return [y, *(ops.cast(statistic, node.dtype("stash_type", float32)) for statistic in statistics)]
 
 
@@ -102,7 +102,7 @@ def _batch_normalization(node: Node) -> list[Value]:
     results = [normalize(x, scale, bias, *moments)]
     for old, new in zip(running, moments, strict=True):
         kept, added = ops.mul(ops.cast(old, new.dtype), momentum), ops.mul(ops.reshape(new, old.shape), 1 - momentum)
-        results.append(ops.cast(ops.add(kept, added), old.dtype))
+        results.append(ops.as_result(ops.add(kept, added), old.dtype))
     return results
 
 
@@ -111,7 +111,7 @@ def _mean_variance_normalization(node: Node) -> Value:
     x = node[0]
     centre, variance = _moments(x, node.attribute("axes") or range(x.rank))
     deviation = ops.add(ops.sqrt(variance), node.attribute("epsilon", 1e-9))
-    return ops.cast(ops.div(ops.sub(ops.widen(x), centre), deviation), x.dtype)
+    return ops.as_result(ops.div(ops.sub(ops.widen(x), centre), deviation), x.dtype)
 
 
 @converter("LpNormalization")

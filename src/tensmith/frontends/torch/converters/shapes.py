@@ -24,7 +24,9 @@ _PAD_MODES: dict[str, PadMode] = {"reflection": "reflect", "replication": "edge"
 def _same(call: Call, x: Value, *_: Any, **options: Any) -> Value:
     if call.result.device.type != "cpu":
         raise UnsupportedError(f"Tensmith keeps tensors on the CPU, not on {call.result.device}")
-    return x
+    # A cast that the program asks for rounds. One that ends the decomposition of another operator need not.
+    written = call.node.meta.get("original_aten") or call.node.target
+    return ops.cast(x, call.dtype) if str(written) == str(call.node.target) else x
 
 
 @converter("view", "_unsafe_view", "squeeze", "unsqueeze")

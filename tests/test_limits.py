@@ -11,6 +11,7 @@ from small_models import lookup
 
 import tensmith as ts
 from tensmith.limits import explaining_limits
+from tensmith.runtime import memory
 
 # Raises the limit by a step after each refusal, so that every stage runs out in turn. A child makes each attempt.
 CLIMB = r"""
@@ -61,6 +62,18 @@ def test_loading_names_the_limit_on_memory(tmp_path, mapped):
     ts.compile(lookup(rows=1 << 22)).save(path := tmp_path / "m.tsm")
     said = refusals("-v", 2, "ts.load", f"assert ts.load({str(path)!r}, 1, mapped={mapped})([3]) == 30")
     assert "to load the model:" in said and "to load the model's code:" in said
+
+
+def test_weights_that_a_container_has_no_room_for_are_refused(tmp_path, monkeypatch):
+    """The kernel would give the memory, and kill the process as it was filled."""
+    onnx.save(lookup(rows=1 << 23), source := tmp_path / "m.onnx")
+    ts.compile(source).save(saved := tmp_path / "m.tsm")
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "usable_memory", lambda: memory.private_memory() + (16 << 20))
+        for opener, path in [(ts.compile, source), (ts.load, saved)]:
+            with pytest.raises(ts.ResourceError, match="container"):
+                opener(path)
+        assert ts.load(saved, mapped=True).inputs
 
 
 def test_a_library_that_does_not_fit_names_the_limit():

@@ -89,4 +89,6 @@ def _memory_limits() -> dict[int, int]:
 def _memory_advice() -> str:
     described = [(*_MEMORY_LIMITS[kind], limit // MIB) for kind, limit in _memory_limits().items()]
     limits = " and ".join(f"{size} MiB of {what} (`ulimit {option}`)" for what, option, size in described)
-    return f"the process is limited to {limits}. Raise the limit." if limits else "the system has no more to give."
+    if not limits:
+        return "it takes more than the machine has, or than the limit of the process's container allows."
+    return f"the process is limited to {limits}. Raise the limit."

@@ -11,7 +11,7 @@ from tensmith.target.host import prefer_huge_pages, private_memory, usable_memor
 
 _word_at = c_int64.from_address
 _DATA_FIELD = object.__basicsize__
-_WORTH_CHECKING = 32 << 20  # bytes whose page faults take ten times as long as reading the limits does
+WORTH_CHECKING = 32 << 20  # bytes whose page faults take ten times as long as reading the limits does
 
 
 def address_of(array: Array) -> int:
@@ -19,12 +19,20 @@ def address_of(array: Array) -> int:
     return _word_at(id(array) + _DATA_FIELD).value
 
 
-def allocate_bytes(size: int) -> Array:
-    """Raises MemoryError where the kernel would promise the memory, and then kill the process for using it."""
-    if size < _WORTH_CHECKING:
-        return np.empty(size, np.uint8)
+def check_usable(size: int) -> int:
+    """Raises MemoryError where the kernel would promise the memory, and then kill the process for using it.
+
+    Gives the bytes that the process may still use.
+    """
     if size > (room := usable_memory() - private_memory()):
         raise MemoryError
+    return room
+
+
+def allocate_bytes(size: int) -> Array:
+    if size < WORTH_CHECKING:
+        return np.empty(size, np.uint8)
+    room = check_usable(size)
     block = np.empty(size, np.uint8)
     if size > room // 8:
         block[:: mmap.PAGESIZE] = 0  # the checks on the call's other memory count only pages that are in use

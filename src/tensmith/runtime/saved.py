@@ -15,7 +15,7 @@ from tensmith.runtime.abi import HUGE_PAGE
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.files import File, as_path, replacing
 from tensmith.runtime.forks import no_fork
-from tensmith.runtime.memory import allocate_weights, map_weights
+from tensmith.runtime.memory import allocate_weights, check_usable, map_weights
 from tensmith.runtime.reading import read_into
 
 FORMAT = 1  # of the layout, the index, and what saved code expects of its caller (runtime.abi)
@@ -113,6 +113,7 @@ def _read_header(stream: BinaryIO, file: File) -> tuple[int, bytes]:
 
 
 def _copy(stream: BinaryIO, size: int) -> Array:
+    check_usable(size)
     read_into(contents := allocate_weights(size), stream)
     contents.flags.writeable = False
     return contents

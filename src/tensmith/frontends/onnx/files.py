@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
@@ -18,6 +17,7 @@ from tensmith.frontends.onnx.folders import weights_path
 from tensmith.frontends.onnx.parsing import parse_model
 from tensmith.limits import explaining_limits
 from tensmith.runtime.files import as_path
+from tensmith.runtime.memory import allocate_bytes
 from tensmith.runtime.reading import FileVersion
 
 Contents = memoryview | FileVersion  # a file's bytes in memory, or still on disk
@@ -104,7 +104,7 @@ def _locations(model: ModelProto) -> set[str]:
 def _in_memory(contents: Contents) -> memoryview:
     if isinstance(contents, memoryview):
         return contents
-    contents.read_into(copy := np.empty(len(contents), np.uint8))
+    contents.read_into(copy := allocate_bytes(len(contents)))
     return copy.data.toreadonly()
 
 

@@ -16,6 +16,7 @@ from tensmith.frontends.onnx.limits import check_tensor
 from tensmith.frontends.onnx.parsing import OWN_FILE
 from tensmith.graph import TensorType
 from tensmith.runtime.disposable import DisposableAllocator
+from tensmith.runtime.memory import WORTH_CHECKING, check_usable
 from tensmith.runtime.reading import FileVersion
 
 ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
@@ -50,6 +51,7 @@ class TensorReader:
         if disposable:
             self._allocate = DisposableAllocator()
         self._loaded = WeakValueDictionary[tuple[FileVersion, int, int], Array]()  # tied weights name the same bytes
+        self._unchecked_bytes = 0
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         stored = tensor if isinstance(tensor, TensorProto) else tensor.values
@@ -91,10 +93,18 @@ class TensorReader:
 
     def _load(self, file: FileVersion, offset: int, size: int) -> Array:
         if (array := self._loaded.get((file, offset, size))) is None:
+            self._check_memory_for(size)
             file.read_into(array := self._allocate(size), offset)
             array.flags.writeable = False
             self._loaded[file, offset, size] = array
         return array
+
+    def _check_memory_for(self, size: int) -> None:
+        """Only now and then, for all that may be read until the next time: reading a container's limit is slow."""
+        self._unchecked_bytes += size
+        if self._unchecked_bytes >= WORTH_CHECKING:
+            self._unchecked_bytes = 0
+            check_usable(size + WORTH_CHECKING)
 
     def _dense(self, tensor: SparseTensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
         if math.prod(shape) > _MOST_SPARSE:

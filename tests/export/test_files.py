@@ -4,6 +4,7 @@ import json
 import platform
 import subprocess
 from dataclasses import astuple
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -158,6 +159,12 @@ def test_workers_are_joined_on_destroying_and_unloading_and_come_back_after_fork
 def test_a_model_without_inputs_or_with_scalars_exports(tmp_path):
     proto = onnx_text.model("() => (float y, bool z) { y = Constant <value_float = 2.5> () z = IsNaN (y) }")
     assert [y.tolist() for y in Program(ts.compile(proto), tmp_path).run({})] == [2.5, False]
+
+
+def test_a_file_of_format_1_exports(tmp_path):
+    """Its code then runs on today's pool and allocator."""
+    loaded, x = ts.load(Path(__file__).parents[1] / "runtime/format1.tsm"), onnx_text.floats(5, 16)
+    np.testing.assert_array_equal(Program(loaded, tmp_path).run({"x": x}), loaded(x))
 
 
 def test_the_command_exports(tmp_path, capsys):

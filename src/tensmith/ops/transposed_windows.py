@@ -14,8 +14,9 @@ from tensmith.graph import Halves, Kind, Op, Requirement, TensorType, Value, app
 from tensmith.loops import expr as e
 from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.indexing import concat, gather
+from tensmith.ops.products import matmul
 from tensmith.ops.requirements import expect_rank, has_shape
-from tensmith.ops.views import full, narrow, not_negative, reshape, transpose
+from tensmith.ops.views import full, narrow, not_negative, reshape, swap_axes, transpose
 from tensmith.ops.windows import Window, add_bias, conv
 from tensmith.sym import Dim, Shape
 
@@ -59,6 +60,8 @@ def conv_transpose(x: Value, w: Value, bias: Value | None, window: Window, group
     if math.prod(window.strides) > _MOST_PHASES:
         raise UnsupportedError(f"the product of the strides {window.strides} is over the limit of {_MOST_PHASES}")
     space, rank = spread_size(window, x.shape[2:]), len(window.size)
+    if w.data is not None and not np.isfinite(w.data).all():
+        return as_result(add_bias(_spread_products(widen(x), widen(w), window, groups), bias), x.dtype)
     crops = [before % stride for before, stride in zip(window.before, window.strides, strict=True)]
     counts = tuple(sym.ceil_div(crop + n, stride) for crop, n, stride in zip(crops, space, window.strides, strict=True))
     weights = reshape(widen(w), (groups, w.shape[0] // groups, *w.shape[1:]))
@@ -75,6 +78,14 @@ def conv_transpose(x: Value, w: Value, bias: Value | None, window: Window, group
     for axis in range(rank):
         y = narrow(y, 2 + axis, crops[axis], space[axis])
     return as_result(add_bias(y, bias), x.dtype)
+
+
+def _spread_products(x: Value, w: Value, window: Window, groups: int) -> Value:
+    """By the definition. Phases pad the input with zeros, of which a weight that is not finite would make NaN."""
+    batch, inputs, pixels = x.shape[0], w.shape[0] // groups, sym.product(x.shape[2:])
+    rows = w.shape[1] * window.taps
+    columns = matmul(swap_axes(reshape(w, (groups, inputs, rows))), reshape(x, (batch, groups, inputs, pixels)))
+    return fold_columns(reshape(columns, (batch, groups * rows, pixels)), spread_size(window, x.shape[2:]), window)
 
 
 def _convolve_phases(x: Value, weights: Value, window: Window, chosen: Sequence[_Phases], counts: Shape) -> Value:

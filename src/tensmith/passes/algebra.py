@@ -24,7 +24,8 @@ def fold_scale(site: Site) -> Value | None:
         if y.dtype == float32 and is_finite_constant(scale) and site.sole_user_of(y):
             for product, bias in either_way(y, ops.add):
                 if is_finite_constant(bias) and site.sole_user_of(product) and (scaled := _scaled(product, scale)):
-                    return ops.add(scaled, ops.mul(bias, scale))
+                    shift = _times(bias, scale)
+                    return shift and ops.add(scaled, shift)
             if scaled := _scaled(y, scale):
                 return scaled
     return None
@@ -42,7 +43,14 @@ def _scaled(product: Value, scale: Value) -> Value | None:
     if any(size != 1 for other, size in enumerate(sizes) if other != axis):
         return None
     shape = (-1, *[1] * (w.rank - 1)) if isinstance(product.op, Conv) else (-1,)
-    return apply(product.op, x, ops.mul(w, ops.reshape(scale, shape)))
+    weights = _times(w, ops.reshape(scale, shape))
+    return weights and apply(product.op, x, weights)
+
+
+def _times(factor: Value, scale: Value) -> Value | None:
+    """None if that overflows: an infinite weight makes NaN of a zero, which the graph would have kept."""
+    result = ops.mul(factor, scale)
+    return result if result.data is None or is_finite_constant(result) else None
 
 
 def fold_shift(site: Site) -> Value | None:

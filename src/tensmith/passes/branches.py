@@ -73,8 +73,8 @@ def merge_branches(site: Site) -> Value | None:
         if not (wide and other and wide.conv and wide.source is other.source):
             continue
         extra = _as_weights(other, wide.conv, wide.weights.shape)
-        if extra is not None and np.isfinite(extra).all() and np.isfinite(wide.weights).all():
-            merged = apply(wide.conv, wide.source, constant(wide.weights + extra))
+        if extra is not None and is_finite_constant(weights := ops.add(constant(wide.weights), constant(extra))):
+            merged = apply(wide.conv, wide.source, weights)
             biases = (*wide.biases, *other.biases)
             return ops.add(merged, reduce(ops.add, biases)) if biases else merged
     return None

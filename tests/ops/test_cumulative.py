@@ -29,3 +29,25 @@ def test_products():
 
 def test_a_constant_sum_folds():
     assert import_onnx(OneNode("CumSum", fixed([1, 2, 3]), fixed(0)).model).outputs[0].data.tolist() == [1, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("shape", "exclusive", "reverse"), [((600_001,), 0, 0), ((200_003, 3), 1, 1), ((50_000, 40), 0, 1)]
+)
+def test_long_sums_do_not_drift(shape, exclusive, reverse):
+    x = np.full(shape, 0.03, np.float32)
+    (sums,) = OneNode("CumSum", x, fixed(0), exclusive=exclusive, reverse=reverse).run()
+    counts = np.arange(len(x))[:: -1 if reverse else 1] + 1 - exclusive
+    np.testing.assert_allclose(sums.T, np.broadcast_to(counts * np.float64(x.flat[0]), shape[::-1]), rtol=1e-7)
+
+
+def test_long_products_neither_drift_nor_stay_infinite():
+    x = np.concatenate([[1e30, 1e30, 1e-30, 1e-30], np.full(100_001, 1.0001)]).astype(np.float32)
+    (products,) = OneNode("CumProd", x, fixed(0), opset=26).run()
+    np.testing.assert_allclose(products[2:], np.cumprod(x, dtype=np.float64)[2:], rtol=1e-7)
+
+
+def test_a_long_constant_sum_does_not_drift():
+    x = np.full(100_000, 0.03, np.float32)
+    sums = import_onnx(OneNode("CumSum", fixed(x), fixed(0)).model).outputs[0].data
+    np.testing.assert_allclose(sums, np.arange(1, len(x) + 1) * np.float64(x[0]), rtol=1e-7)

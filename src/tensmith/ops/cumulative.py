@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from tensmith import sym
+from tensmith.dtypes import DType, float64
 from tensmith.graph import Kind, Op, TensorType, Value, apply, constant
 from tensmith.ops.elementwise import as_result, widen
 from tensmith.ops.views import normal_axis, reshape
@@ -23,11 +24,17 @@ class Accumulate(Op):
     def infer(self, x: TensorType) -> TensorType:
         return x
 
+    @staticmethod
+    def total_type(dtype: DType) -> DType:
+        """In float32, a long line drifts by percents, since a large total rounds every term the same way."""
+        return float64 if dtype.is_float else dtype
+
     def simplify(self, x: Value) -> Value | None:
         """Position encodings count along a constant mask."""
         if x.data is None or self != Accumulate("add", exclusive=False, reverse=False):
             return None
-        return constant(np.cumsum(x.data, axis=1, dtype=x.data.dtype))
+        with np.errstate(all="ignore"):
+            return constant(np.cumsum(x.data, axis=1, dtype=self.total_type(x.dtype).numpy), x.dtype)
 
 
 def accumulate(

@@ -1,6 +1,7 @@
 """Each test traces many operators at once, since tracing is what takes the time."""
 
 import math
+from functools import partial
 
 from torch_models import check, randn, torch
 
@@ -17,6 +18,14 @@ def test_functions_of_one_tensor():
         return results | {"gelu": F.gelu(y), "tanh gelu": F.gelu(y, approximate="tanh"), "soft": F.softplus(y, 2, 1)}
 
     check(function, SPECIAL, 3 * randn(33))
+
+
+def test_logarithms_of_powers_are_whole():
+    def function(twos, tens):
+        logs = [twos.log2(), twos.float().log2(), tens.log10(), tens.float().log10()]
+        return [rounded(y) for y in logs for rounded in (torch.floor, torch.ceil)]
+
+    check(function, *(base ** torch.arange(-20, 21, dtype=torch.float64) for base in (2, 10)))
 
 
 def test_functions_of_two_tensors():
@@ -113,6 +122,71 @@ def test_resampling():
         )  # fmt: skip
 
     check(function, randn(1, 2, 7, 10), randn(1, 3, 4, 2))
+
+
+def test_antialiasing_with_aligned_corners():
+    def function(x):
+        sizes = [(4, 5), (1, 2), (12, 30), (25, 16)]
+        aligned = partial(F.interpolate, x, antialias=True, align_corners=True)
+        return [aligned(size, mode=mode) for size in sizes for mode in ("bilinear", "bicubic")]
+
+    check(function, randn(1, 2, 12, 17))
+
+
+def test_the_nearest_element_is_the_one_that_pytorch_rounds_to():
+    def function(x):
+        nearest = [F.interpolate(x, (54, 82)), F.interpolate(x, scale_factor=(0.6, 41)), F.interpolate(x[0].mT, 46)]
+        return *nearest, F.interpolate(x, (97, 3), mode="nearest-exact")
+
+    check(function, randn(1, 2, 58, 2))
+
+
+def test_a_scale_that_leaves_the_size_alone():
+    def function(x, tall):
+        resize = partial(F.interpolate, scale_factor=(1.1, 2.1))
+        return (
+            *(resize(x, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")),
+            resize(x, mode="bicubic", antialias=True), resize(x[:, :1].repeat(1, 1, 30, 1)), resize(tall),
+        )  # fmt: skip
+
+    check(function, randn(1, 2, 5, 6), randn(1, 150, 6, 4).permute(0, 3, 1, 2))
+
+
+def test_bytes_are_rounded_after_each_axis():
+    def function(x):
+        return [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("bilinear", "bicubic")]
+
+    check(function, (128 + 150 * randn(1, 3, 6, 7)).clamp(0, 255).to(torch.uint8))
+
+
+def test_ties_in_a_reflected_grid():
+    sample = partial(F.grid_sample, mode="nearest", padding_mode="reflection")
+    grid = torch.cartesian_prod(*[torch.arange(-4, 4, 0.25)] * 2).view(1, 32, 32, 2)
+    check(
+        lambda x, grid: [sample(x, grid, align_corners=aligned) for aligned in (False, True)], randn(1, 1, 4, 5), grid
+    )
+
+
+def test_ranges_of_integers_with_bounds_that_are_not():
+    def function(bound):
+        ranges = [(-0.5, 4, 1.5), (-2.5, 3.2, 1.7), (9.9, 1.2, -2.6), (3.5,)]
+        spaces = [(0, 7, 50), (2.7, -9.5, 12), (-2.7, 100, 69), (50, 1, 36), (4.5, 9, 1), (bound, 33.3, 7)]
+        return [
+            make(*bounds, dtype=dtype)
+            for make, cases in ((torch.arange, ranges), (torch.linspace, spaces))
+            for bounds in cases
+            for dtype in (torch.int64, torch.int16, torch.float32)
+        ]
+
+    check(function, torch.tensor(-4.6))
+
+
+def test_long_running_sums_and_products():
+    check(lambda x: (x.cumsum(0), (1 + x / 1000).cumprod(0), x.view(-1, 4).cumsum(0)), torch.full((600_000,), 0.03))
+
+
+def test_as_strided_reads_beyond_the_view_that_it_is_given():
+    check(lambda x: [y.as_strided((2, 3), (5, 1)) + 1 for y in ((x * 2)[1], (x * 2)[:, 1::2])], randn(3, 5))
 
 
 def test_products_and_normalisations():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
+import numpy as np
+
 from tensmith import sym
 from tensmith.compute import tensor
 from tensmith.compute.tensor import Tensor, lookup
@@ -31,6 +33,7 @@ _FLOORS = ("floor", "ceil_if_shrinking")  # when enlarging
 _MOST_UNROLLED_TAPS = 4
 _SPARSE = 4  # elements of a row for each that is used
 _GUESSED_SIZE = 512
+_HALF_ULP = 2.0**-25  # of a float32 just below 1
 _EXACT_DENOMINATOR = 1 << 10  # a scale with a larger one is the float nearest to some other fraction
 
 
@@ -56,12 +59,17 @@ class Resampling:
 
 @dataclass(frozen=True)
 class Resized:
-    """What becomes of one axis. `scale` is a scalar, by default the ratio of the sizes; `crop` runs from 0 to 1."""
+    """What becomes of one axis. `scale` is a scalar, by default the ratio of the sizes; `crop` runs from 0 to 1.
+
+    Positions are divided by the scale, as in ONNX, unless there is a `step` to multiply them by, as in PyTorch. That is
+    the distance in the input from one output to the next, and positions are computed in its type.
+    """
 
     axis: int
     size: Dim
     scale: Value | None = None
     crop: tuple[Value, Value] | None = None
+    step: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +175,8 @@ def _whole_factor(size: Dim, target: Resized) -> int | None:
     factor = target.size // size
     if not isinstance(factor, int) or factor < 1 or factor * size != target.size:
         return None
+    if target.step and target.step.dtype == float32 and float(np.float32(1 / factor)) * factor < 1 - _HALF_ULP:
+        return None  # some multiples of the step fall short of a whole number
     uncropped = target.crop is None or tuple(map(scalar_of, target.crop)) == (0, 1)
     return factor if uncropped and (target.scale is None or scalar_of(target.scale) == factor) else None
 
@@ -208,9 +218,12 @@ def _positions(size: Dim, target: Resized, how: Resampling) -> Value:
     """Where in the input each output lies."""
     # A float32 scale stands for a nearby fraction, and float32 arithmetic keeps the ties that the fraction has.
     dtype = target.scale.dtype.arithmetic if target.scale and how.filter == "nearest" else float64
+    dtype = target.step.dtype if target.step else dtype
     i, count = cast(iota(target.size), dtype), target.size
 
     def unscaled(position: Value) -> Value:
+        if target.step:
+            return mul(position, target.step)
         return div(position, cast(target.scale, dtype)) if target.scale else div(mul(position, size), count)
 
     if how.alignment in ("align_corners", "tf_crop_and_resize"):
@@ -236,9 +249,11 @@ def _taps(size: Dim, target: Resized, positions: Value, how: Resampling, dtype: 
     narrowing = as_value(1.0, float64)
     if how.antialias:
         scale = cast(target.scale, float64) if target.scale else div(as_value(target.size, float64), size)
-        narrowing = minimum(scale, 1.0)
-        # The size may have been rounded up by a half. Taps beyond the filter's reach have no weight.
-        radius = sym.maximum(radius, sym.ceil_div(2 * radius * size, sym.maximum(2 * target.size - 1, 1)))
+        narrowing = minimum(div(1.0, target.step) if target.step else scale, 1.0)
+        # The size may have been rounded up by a half, and a step may reach from corner to corner in one less.
+        # Taps beyond the filter's reach have no weight.
+        half_steps = 2 * target.size - (2 if target.step else 1)
+        radius = sym.maximum(radius, sym.ceil_div(2 * radius * size, sym.maximum(half_steps, 1)))
     taps = _neighbour(positions, unsqueeze(cast(add(iota(2 * radius), 1 - radius), float64), [1]))
     weights = _weight(mul(sub(taps, positions), narrowing), filter=how.filter, cubic=how.cubic)
     if how.exclude_outside:

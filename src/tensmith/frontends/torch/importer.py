@@ -30,7 +30,7 @@ def import_fx(
 ) -> Graph:
     """Placeholders become inputs, except those in `constants`, and sizes that follow from the inputs' shapes.
 
-    `outputs` names nodes of the module, and `axis_orders` transposes some of them. A run checks the `guards`.
+    `outputs` names nodes of the module or sizes, and `axis_orders` transposes some of them. A run checks the `guards`.
     """
     check_support(module)
     importer = _Importer()
@@ -40,7 +40,7 @@ def import_fx(
         for guard in guards:
             if importer.sizes.knows(guard):
                 importer.sizes.assume_traced(guard)
-        results = {name: ops.as_value(importer.argument(node)) for name, node in outputs.items()}
+        results = {name: importer.output(source) for name, source in outputs.items()}
         results |= {name: ops.transpose(results[name], order) for name, order in (axis_orders or {}).items()}
         return builder.finish({name: importer.checked(value) for name, value in results.items()})
 
@@ -50,7 +50,7 @@ def _calls(module: GraphModule) -> Iterator[Node]:
     return (node for graph in graphs for node in graph.nodes if node.op == "call_function")
 
 
-def _is_size(node: Node) -> bool:
+def is_size(node: Node) -> bool:
     """Arithmetic on sizes needs no converter, since PyTorch has already written its result as an expression."""
     return isinstance(node.meta.get("val"), _SIZE | int | torch.SymFloat | float) and not find(node.target)
 
@@ -58,7 +58,7 @@ def _is_size(node: Node) -> bool:
 def check_support(module: GraphModule) -> None:
     missing: dict[Any, str] = {}
     for node in _calls(module):
-        if not (find(node.target) or _is_size(node) or node.target is operator.getitem):
+        if not (find(node.target) or is_size(node) or node.target is operator.getitem):
             missing.setdefault(node.target, _name(node))
     if missing:
         listed = ", ".join(f"{target} (in {name!r})" for target, name in missing.items())
@@ -99,13 +99,16 @@ class _Importer:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self.values[node] = self._attribute(operator.attrgetter(node.target)(module))
-            elif node.op == "call_function" and not _is_size(node):
+            elif node.op == "call_function" and not is_size(node):
                 with named(_name(node)):
                     self.values[node] = self._call(node)
         return self.argument(module.graph.output_node().args[0])
 
     def argument(self, x: Any) -> Any:
         return map_arg(x, lambda node: self.values[node] if node in self.values else self._number(node.meta["val"]))
+
+    def output(self, x: Any) -> Value:
+        return ops.as_value(self.sizes(x) if isinstance(x, _SIZE) else self.argument(x))
 
     def checked(self, value: Value) -> Value:
         for holds, problem in self.sizes.conditions.items():
@@ -137,7 +140,7 @@ class _Importer:
                 raise UnsupportedError(f"result {args[1]} of {node.args[0].target} is not supported")
             return args[0][args[1]] if node.users else None
         try:
-            bound = inspect.signature(convert).bind(Call(node, self.sizes), *args, **kwargs)
+            bound = inspect.signature(convert).bind(Call(node, self.sizes, self.values), *args, **kwargs)
         except TypeError as error:
             raise UnsupportedError(f"{node.target} (in {_name(node)!r}) is not supported this way: {error}") from None
         try:

@@ -1,6 +1,6 @@
 """The table from PyTorch's operators to converters, and the decompositions that lead to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -35,6 +35,7 @@ class Call:
 
     node: torch.fx.Node
     sizes: Sizes
+    values: Mapping[torch.fx.Node, Any]  # of the nodes before it
 
     @property
     def result(self) -> Any:

@@ -18,12 +18,12 @@ _EXACT_DENOMINATOR = 1 << 10  # a float with a larger one is only near the fract
 _FLOATS = (sympy.Float, functions.ToFloat, functions.IntTrueDiv)
 
 
-def _at_most(a: Dim, b: Dim) -> Dim:
+def at_most(a: Dim, b: Dim) -> Dim:
     return sym.clamp(b - a + 1, 0, 1)
 
 
-def _equal(a: Dim, b: Dim) -> Dim:
-    return 1 if a == b else _at_most(a, b) * _at_most(b, a)
+def equal(a: Dim, b: Dim) -> Dim:
+    return 1 if a == b else at_most(a, b) * at_most(b, a)
 
 
 # By the name of SymPy's class. A condition is 1 where it holds and 0 elsewhere.
@@ -36,12 +36,12 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
     "Abs": lambda x: sym.maximum(x, -x),
     "Identity": lambda x: x,
-    "LessThan": _at_most,
-    "GreaterThan": lambda a, b: _at_most(b, a),
-    "StrictLessThan": lambda a, b: _at_most(a + 1, b),
-    "StrictGreaterThan": lambda a, b: _at_most(b + 1, a),
-    "Equality": _equal,
-    "Unequality": lambda a, b: 1 - _equal(a, b),
+    "LessThan": at_most,
+    "GreaterThan": lambda a, b: at_most(b, a),
+    "StrictLessThan": lambda a, b: at_most(a + 1, b),
+    "StrictGreaterThan": lambda a, b: at_most(b + 1, a),
+    "Equality": equal,
+    "Unequality": lambda a, b: 1 - equal(a, b),
     "Not": lambda x: 1 - x,
     "BooleanTrue": lambda: 1,
     "BooleanFalse": lambda: 0,
@@ -107,7 +107,7 @@ class Sizes:
             dims[name, axis] = self(size)
             if not isinstance(dims[name, axis], int | sym.Symbol):
                 dims[name, axis] = own = sym.symbol(f"{name}[{axis}]", *_bounds(size))
-                self.conditions[_equal(own, self(size))] = f"{own} must be {self(size)}"
+                self.conditions[equal(own, self(size))] = f"{own} must be {self(size)}"
         return {name: tuple(dims[name, axis] for axis in range(len(shape))) for name, shape in inputs.items()}
 
     def _solve(self, size: Any, dim: Dim) -> None:
@@ -116,6 +116,8 @@ class Sizes:
         factor, symbol = term.as_coeff_Mul()
         if symbol.is_Symbol:
             self._meanings[symbol] = (dim - int(offset)) // int(factor)
+        else:  # any other formula is known only as a whole
+            self._meanings[expression(size)] = dim
 
 
 def _bounds(size: Any) -> tuple[int, int]:

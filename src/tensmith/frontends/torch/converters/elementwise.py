@@ -13,6 +13,8 @@ from tensmith.frontends.torch.registry import Call, converter, element_type
 from tensmith.graph import Value
 from tensmith.ops.elementwise import Like
 
+_TWO_ULPS = 2.0**-51  # of a float64
+
 
 def promoted(x: Like, dtype: DType) -> Value:
     """A number wraps or rounds to the type as a tensor would."""
@@ -41,6 +43,15 @@ def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
 def _softplus(x: Value, beta: Like = 1, threshold: Like = 20) -> Value:
     scaled = ops.mul(x, beta)
     return ops.where(ops.less(threshold, scaled), x, ops.div(ops.softplus(scaled), beta))
+
+
+def _logarithm(base: int, x: Value) -> Value:
+    """Exact at the powers of the base, since its floor or ceiling often picks a level or a bucket."""
+    y = ops.mul(ops.log(ops.cast(x, float64)), 1 / math.log(base))
+    if x.dtype != float64:  # rounding to the narrower type is enough
+        return y
+    whole = ops.round_(y)
+    return ops.where(ops.less(ops.abs_(ops.sub(y, whole)), ops.mul(ops.abs_(y), _TWO_ULPS)), whole, y)
 
 
 def _unless_whole(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -78,8 +89,8 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "trunc": _unless_whole(_truncate),
     "rsqrt": lambda x: ops.reciprocal(ops.sqrt(x)),
     "exp2": lambda x: ops.power(ops.as_value(2, x.dtype), x),
-    "log2": lambda x: ops.mul(ops.log(x), 1 / math.log(2)),
-    "log10": lambda x: ops.mul(ops.log(x), 1 / math.log(10)),
+    "log2": partial(_logarithm, 2),
+    "log10": partial(_logarithm, 10),
     "atan2": ops.atan2,
     "gelu": lambda x, approximate="none": ops.gelu_tanh(x) if approximate == "tanh" else ops.gelu(x),
     "leaky_relu": lambda x, negative_slope=0.01: ops.leaky_relu(x, negative_slope),

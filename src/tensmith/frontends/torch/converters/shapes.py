@@ -5,12 +5,12 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
 
 from tensmith import ops, sym
-from tensmith.dtypes import bool_, float64, int64
+from tensmith.dtypes import bool_, int64
 from tensmith.errors import UnsupportedError
 from tensmith.frontends.torch.converters.elementwise import promoted
+from tensmith.frontends.torch.memory import bases, memory_order
 from tensmith.frontends.torch.registry import Call, converter
 from tensmith.graph import Value
 from tensmith.ops.elementwise import Like
@@ -103,31 +103,27 @@ def _unfold(call: Call, x: Value, dimension: int, size: Dim, step: Dim) -> Value
     return ops.move_axis(ops.gather(x, positions, dimension), dimension % x.rank + 1, -1)
 
 
-def memory_order(traced: torch.Tensor) -> list[int] | None:
-    """The axes from the outermost in memory to the innermost. None if the elements have gaps or overlap."""
-    left, order, stride = list(range(traced.dim())), list[int](), 1
-    while left:
-        fits = (sym_or(traced.shape[axis] == 1, traced.stride(axis) == stride) for axis in left)
-        if not (fitting := [place for place, fit in enumerate(fits) if statically_known_true(fit)]):
-            return None
-        order.insert(0, left.pop(fitting[-1]))
-        stride = stride * traced.shape[order[0]]
-    return order
-
-
 @converter("as_strided")
 def _as_strided(call: Call, x: Value, size: Sequence[Dim], stride: Sequence[Dim], storage_offset: Any = None) -> Value:
     traced = call.traced(0)
-    if (order := memory_order(traced)) is None:
-        raise UnsupportedError("the tensor must be dense in memory")
-    first = 0 if storage_offset is None else storage_offset - call.sizes(traced.storage_offset())
-    steps = zip(size, stride, traced.stride(), strict=False)
-    if first == 0 and tuple(size) == x.shape and all(n == 1 or new == call.sizes(old) for n, new, old in steps):
+    own_offset, steps = call.sizes(traced.storage_offset()), zip(size, stride, traced.stride(), strict=False)
+    offset = own_offset if storage_offset is None else storage_offset
+    if (offset, *size) == (own_offset, *x.shape) and all(n == 1 or new == call.sizes(old) for n, new, old in steps):
         return x
+    memory, start = _storage(call)
+    memory = ops.require(memory, 0, offset - start, "a strided view starts outside its tensor")
     offsets = (ops.mul(ops.iota_along(tuple(size), axis), step) for axis, step in enumerate(stride))
-    memory = ops.reshape(ops.transpose(x, order), [x.type.size])
-    memory = ops.require(memory, 0, first, "a strided view starts outside its tensor")
-    return ops.gather(memory, reduce(ops.add, offsets, ops.as_value(first, int64)))
+    return ops.gather(memory, reduce(ops.add, offsets, ops.as_value(offset - start, int64)))
+
+
+def _storage(call: Call) -> tuple[Value, Dim]:
+    """As much as is known of the memory under the first argument, as a vector, and the offset at which that starts."""
+    for node in reversed(bases(call.node.all_input_nodes[0])):
+        traced, base = node.meta["val"], call.values[node]
+        is_alike = isinstance(traced, torch.Tensor) and traced.dtype == call.result.dtype
+        if is_alike and (order := memory_order(traced)) is not None:
+            return ops.reshape(ops.transpose(base, order), [base.type.size]), call.sizes(traced.storage_offset())
+    raise UnsupportedError("the tensor must be dense in memory, or be a view of one that is")
 
 
 def _pad(mode: PadMode, call: Call, x: Value, pad: Sequence[Dim], value: Like = 0) -> Value:
@@ -154,16 +150,6 @@ def _empty(call: Call, *_: Any, **options: Any) -> Value:
 @converter("scalar_tensor")
 def _scalar(call: Call, value: Like, **options: Any) -> Value:
     return promoted(value, call.dtype)
-
-
-@converter("arange")
-def _arange(call: Call, *bounds: Like, **options: Any) -> Value:
-    """The bounds are (end), (start, end) or (start, end, step)."""
-    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    dtype = float64 if isinstance(start, float) or isinstance(step, float) else int64
-    values = ops.cast(ops.iota(call.shape[0]), dtype)
-    values = values if step == 1 else ops.mul(values, promoted(step, dtype))
-    return values if start == 0 else ops.add(values, promoted(start, dtype))
 
 
 @converter("_local_scalar_dense")

@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from tensmith import ops, sym
-from tensmith.dtypes import float32, float64
+from tensmith.dtypes import bool_, float32, float64, uint8
+from tensmith.frontends.torch.memory import memory_order
 from tensmith.frontends.torch.registry import Call, converter
+from tensmith.frontends.torch.sizes import at_most, equal
 from tensmith.graph import Value
 from tensmith.ops.interpolation import Filter
 from tensmith.ops.pooling import round_up_windows
 from tensmith.ops.resizing import Alignment
 from tensmith.ops.warping import Border
+from tensmith.sym import Dim
 
 Each = int | Sequence[int]  # for every spatial axis, or one for all
 _FILTERS: tuple[Filter, ...] = ("linear", "nearest", "cubic")
 _BORDERS: tuple[Border, ...] = ("zeros", "border", "reflection")
+_SMALL_IMAGE = 128  # height plus width, up to which PyTorch resizes with its kernel for channels last
 
 
 def _each(rank: int, numbers: Each) -> tuple[int, ...]:
@@ -80,11 +85,43 @@ def _resize(how: ops.Resampling, call: Call, x: Value, size: Any, *rest: Any) ->
     aligned, *scales = (False, *rest) if how.filter == "nearest" else rest
     scales = list(scales[0]) if scales and isinstance(scales[0], Sequence) else scales
     axes = []
-    for axis, count in enumerate(call.shape[2:]):
-        scale = scales[axis] if axis < len(scales) and not aligned else None
-        dtype = float32 if how.filter == "nearest" else float64
-        axes.append(ops.Resized(2 + axis, count, None if scale is None else ops.as_value(scale, dtype)))
-    return ops.resize(x, axes, replace(how, alignment="align_corners") if aligned else how)
+    for axis, scale in zip_longest(range(2, x.rank), [] if aligned else scales):
+        target = ops.Resized(axis, call.shape[axis], ops.as_value(scale, float64) if scale else None)
+        axes.append(replace(target, step=_step(how, call, x.shape[axis], target, aligned)))
+    # With antialiasing, aligned corners change only the step: the outputs still lie at the centres of their pixels.
+    how = replace(how, alignment="align_corners") if aligned and not how.antialias else how
+    return _resize_bytes(x, axes, how) if x.dtype == uint8 and how.filter != "nearest" else ops.resize(x, axes, how)
+
+
+def _resize_bytes(x: Value, axes: Sequence[ops.Resized], how: ops.Resampling) -> Value:
+    """As in Pillow, the width comes first, and the pass along each axis is rounded and clipped."""
+    for target in reversed(axes):
+        x = ops.clip(ops.floor(ops.add(ops.resize(ops.cast(x, float32), [target], how), 0.5)), 0, 255)
+    return x
+
+
+def _step(how: ops.Resampling, call: Call, size: Dim, target: ops.Resized, aligned: bool) -> Value:
+    """The distance between outputs. Its rounding to float32 decides which element is the nearest at a tie."""
+    dtype, count = float32 if how.filter == "nearest" else float64, target.size
+    if aligned:
+        return ops.div(ops.as_value((size - 1) * sym.clamp(count - 1, 0, 1), dtype), sym.maximum(count - 1, 1))
+    ratio = ops.div(ops.as_value(size, dtype), count)
+    if target.scale is None:
+        return ratio
+    ignored = ops.cast(ops.as_value(_ignores_scale(how, call, size, count)), bool_)
+    return ops.where(ignored, ratio, ops.cast(ops.reciprocal(target.scale), dtype))
+
+
+def _ignores_scale(how: ops.Resampling, call: Call, size: Dim, count: Dim) -> Dim:
+    """1 where PyTorch's kernel takes a short cut that goes by the sizes alone, and else 0."""
+    if how.filter == "linear" or how.antialias:
+        return equal(count, size)
+    if how.alignment != "asymmetric" or call.result.dim() != 4:
+        return 0
+    _, channels, height, width = call.shape
+    is_channels_last = at_most(4, channels) if memory_order(call.traced(0)) == [0, 2, 3, 1] else 0
+    is_small = at_most(height + width, _SMALL_IMAGE)
+    return sym.maximum(is_channels_last, is_small) * sym.maximum(equal(count, size), equal(count, 2 * size))
 
 
 _NEAREST: dict[str, Alignment] = {"upsample_nearest": "asymmetric", "_upsample_nearest_exact": "tf_half_pixel_for_nn"}
@@ -101,4 +138,10 @@ for _name, _how in _RESAMPLINGS.items():
 
 @converter("grid_sampler_2d", "grid_sampler_3d")
 def _grid_sample(call: Call, x: Value, grid: Value, filter: int, border: int, align_corners: bool) -> Value:
+    if (_FILTERS[filter], _BORDERS[border]) == ("nearest", "reflection"):
+        # PyTorch reflects a position before it rounds it, which matters at ties.
+        reflected = ops.sub(1, ops.abs_(ops.sub(ops.mod(ops.add(grid, 1), 4), 2)))
+        return ops.grid_sample(
+            x, ops.where(ops.less(1, ops.abs_(grid)), reflected, grid), "nearest", "border", align_corners
+        )
     return ops.grid_sample(x, grid, _FILTERS[filter], _BORDERS[border], align_corners)

@@ -20,6 +20,10 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+def compiled(function, **options):
+    return torch.compile(function, backend="tensmith", **options)
+
+
 def assert_matches(model, module, *inputs):
     with torch.no_grad():
         expected = torch.utils._pytree.tree_leaves(module(*inputs))

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
-from torch_models import randn, torch
+from torch_models import compiled, randn, torch
 
 from tensmith import api
 from tensmith.runtime.dlpack import from_dlpack
@@ -29,10 +29,6 @@ def builds(monkeypatch):
 
     monkeypatch.setattr(api, "compile", recorded)
     return made
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="tensmith", **options)
 
 
 def network():

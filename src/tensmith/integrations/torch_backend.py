@@ -15,14 +15,14 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from tensmith import api
-from tensmith.dtypes import Array, bfloat16
+from tensmith.dtypes import Array
 from tensmith.errors import UnsupportedError
-from tensmith.frontends.torch.converters.shapes import memory_order
 from tensmith.frontends.torch.importer import check_support, import_fx
 from tensmith.frontends.torch.registry import decompositions
-from tensmith.integrations.torch_weights import fingerprint
+from tensmith.integrations.torch_results import Results
+from tensmith.integrations.torch_strided import hoist_strided_views
+from tensmith.integrations.torch_weights import fingerprints, free_dead_views
 from tensmith.model import Model
-from tensmith.ops.views import inverse
 from tensmith.runtime.dlpack import from_dlpack
 
 _MOST_CHANGES = 2  # a weight that changes more often is passed at each call, and no longer compiled in
@@ -58,8 +58,8 @@ def _with_gradients(module: GraphModule, *_: Any) -> Callable[..., Any]:
 class _Build:
     """A model with one module's weights compiled in, and what those were: by their position among the arguments."""
 
+    weights: dict[int, Hashable]
     model: Model | None = None
-    weights: dict[int, Hashable] = field(default_factory=dict)
     changes: Counter[int] = field(default_factory=Counter)
 
 
@@ -73,6 +73,7 @@ class _Compiled:
 
     def __init__(self, options: Mapping[str, Any], module: GraphModule, examples: Sequence[Any]) -> None:
         check_support(module)
+        self._strided_views = hoist_strided_views(module)
         self._module, self._options = module, {"threads": torch.get_num_threads(), **options}
         self._positions = {node.name: i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         traced = TracingContext.get().fw_metadata
@@ -80,45 +81,40 @@ class _Compiled:
             i for i in traced.static_input_indices
             if i not in traced.mutated_inp_runtime_indices and all(isinstance(n, int) for n in examples[i].shape)
         ]  # fmt: skip
-        self._results = module.graph.output_node().args[0]
-        self._outputs = {node.name: node for node in self._results if isinstance(node, torch.fx.Node)}
-        self._traced = {name: node.meta["val"] for name, node in self._outputs.items()}
-        # Later code may rely on the strides that PyTorch would have given, so each result is computed in their order.
-        orders = {name: memory_order(x) for name, x in self._traced.items() if isinstance(x, torch.Tensor)}
-        self._orders = {name: order for name, order in orders.items() if order and order != sorted(order)}
+        self._results = Results(module, traced)
         self._builds: dict[tuple[int, ...], _Build] = {}
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        arguments = [*arguments, *self._strided_views(arguments)]
+        arrays = self._run(arguments) if self._results.outputs else []  # views of the arguments need no model
+        return list(self._results.assemble(arguments, arrays))
+
+    def _run(self, arguments: list[Any]) -> Sequence[Array]:
         with self._lock:
             model = self._model_for(arguments)
-        arrays = model.run({spec.name: _feed(arguments[self._positions[spec.name]]) for spec in model.inputs})
-        results = {name: self._result(name, array) for name, array in zip(self._outputs, arrays, strict=True)}
-        return [results[x.name] if isinstance(x, torch.fx.Node) else x for x in self._results]
+        return model.run({spec.name: _feed(arguments[self._positions[spec.name]]) for spec in model.inputs})
 
     def _model_for(self, arguments: list[Any]) -> Model:
         key = tuple([id(arguments[i]) for i in self._weights])
         if (build := self._builds.get(key)) is None:
-            build = self._builds[key] = _Build()
+            build = self._builds[key] = _Build(dict.fromkeys(self._weights))
             for i in self._weights:
                 weakref.finalize(arguments[i], _forget, weakref.ref(self), key).atexit = False
-        if changed := [i for i, before in build.weights.items() if fingerprint(arguments[i]) != before]:
-            build.changes.update(changed)
+        weights = dict(zip(build.weights, fingerprints([arguments[i] for i in build.weights]), strict=True))
+        if build.model is not None and weights != build.weights:
+            build.changes.update(i for i in weights if weights[i] != build.weights[i])
             build.model = None
         if build.model is None:
-            fixed = {i for i in self._weights if build.changes[i] <= _MOST_CHANGES}
-            constants = {name: arguments[i] for name, i in self._positions.items() if i in fixed}
-            graph = import_fx(self._module, constants, self._outputs, axis_orders=self._orders)
-            build.model = api.compile(graph, **self._options)
-            build.weights = {i: fingerprint(arguments[i]) for i in fixed}
+            build.weights = {i: weights[i] for i in weights if build.changes[i] <= _MOST_CHANGES}
+            constants = {name: arguments[i] for name, i in self._positions.items() if i in build.weights}
+            build.model = self._compile(constants)
+            free_dead_views(constants.values())
         return build.model
 
-    def _result(self, name: str, array: Array) -> Any:
-        if not isinstance(self._traced[name], torch.Tensor):
-            return bool(array) if isinstance(self._traced[name], torch.SymBool) else array.item()
-        is_bfloat = array.dtype == bfloat16.numpy
-        tensor = torch.from_numpy(array.view("int16")).view(torch.bfloat16) if is_bfloat else torch.from_numpy(array)
-        return tensor.permute(inverse(self._orders[name])) if name in self._orders else tensor
+    def _compile(self, constants: Mapping[str, torch.Tensor]) -> Model:
+        graph = import_fx(self._module, constants, self._results.outputs, axis_orders=self._results.axis_orders)
+        return api.compile(graph, **self._options)
 
 
 def _feed(argument: Any) -> Any:

@@ -1,40 +1,110 @@
-"""Tells whether a PyTorch tensor has changed, nearly always without reading it.
+"""Tells whether PyTorch tensors have changed, nearly always without reading them.
 
-A tensor's version counter misses writes through `.data`, and hashing all weights at each call would take as long as a
-good part of the model. So each storage is hashed once and then marked copy-on-write. PyTorch clears that mark before
-anything can write, and since the copy is dropped at once, the data never moves.
+A tensor's version counter misses writes through `.data`, NumPy, DLPack or an address, and hashing all weights at each
+call would take as long as a good part of the model. So each storage is hashed once, and again only if it may have been
+written. The page tables tell that, whoever the writer is. Where the kernel does not show them, PyTorch's copy-on-write
+mark does for memory that PyTorch alone can reach.
 """
 
+from __future__ import annotations
+
 import ctypes
-from collections.abc import Hashable
+import gc
+import mmap
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 import torch
-import xxhash
+from torch import Tensor, UntypedStorage
+from xxhash import xxh3_128_digest
 
-from tensmith.target.host import is_private_file_mapping
+from tensmith.integrations.torch_owners import Owners
+from tensmith.target.host import is_private_mapping
+from tensmith.target.pages import PageWatch
 
-_digests: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-_replaced: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
-_is_marked = torch._C._is_cow_tensor
+_watches: WeakKeyDictionary[UntypedStorage, _Watch | _Mark] = WeakKeyDictionary()
+_replaced: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+_is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor
+_lock = threading.Lock()  # graphs that share weights may be called side by side
 
 
-def fingerprint(tensor: torch.Tensor) -> Hashable:
+def fingerprints(tensors: Sequence[Tensor]) -> list[Hashable]:
     """Equal for two tensors of one type and shape only if they hold the same values."""
-    storage = tensor.untyped_storage()
-    digest = _digests.get(storage) if _is_marked(tensor) else None
-    return digest or _hash(tensor, storage), tensor.storage_offset(), tensor.stride()
+    owners, digests, results = Owners(tensors), dict[int, bytes](), list[Hashable]()
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if (digest := digests.get(storage._cdata)) is None:
+            watch = _watches.get(storage)
+            if watch is None or not watch.is_current(tensor, storage):
+                with _lock:
+                    watch = _watches[storage] = _renewed(watch, tensor, storage, owners)
+            digest = digests[storage._cdata] = watch.digest
+        results.append((digest, tensor.storage_offset(), tensor.stride()))
+    return results
 
 
-def _hash(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
-    if storage not in _digests and not storage.resizable() and is_private_file_mapping(storage.data_ptr()):
-        # As checkpoints are loaded. Such memory cannot be marked, so the tensor gets a copy of its own.
+def free_dead_views(tensors: Iterable[Tensor]) -> None:
+    """A graph holds DLPack views of its weights until it is collected, and they would keep those from being marked."""
+    if any(isinstance(_watches.get(tensor.untyped_storage()), _Mark) for tensor in tensors):
+        gc.collect()
+
+
+class _Watch:
+    """A hash that holds until a page is written. The storage's ends share their pages with other data, so are read."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self._place = start, size = storage.data_ptr(), storage.nbytes()
+        head = min(-start % mmap.PAGESIZE, size)
+        tail = (size - head) % mmap.PAGESIZE
+        self._pages = PageWatch(start + head, start + size - tail) if head + tail < size else None
+        self._head, self._tail = _memory(start, head), _memory(start + size - tail, tail)
+        self._ends = xxh3_128_digest(self._head), xxh3_128_digest(self._tail)
+        self.digest = xxh3_128_digest(_memory(start, size))
+
+    def is_current(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        if (storage.data_ptr(), storage.nbytes()) != self._place or (self._pages and self._pages.is_written()):
+            return False
+        return (xxh3_128_digest(self._head), xxh3_128_digest(self._tail)) == self._ends
+
+
+class _Mark:
+    """A hash that holds while the storage is marked copy-on-write. Memory that others can write is left unmarked.
+
+    PyTorch clears the mark before it writes or gives out an address. The copy is dropped at once, so no data moves.
+    """
+
+    def __init__(self, tensor: Tensor, storage: UntypedStorage, owners: Owners) -> None:
+        self.address = storage.data_ptr()
+        self.digest = xxh3_128_digest(_memory(self.address, storage.nbytes()))
+        if not storage.is_shared() and not owners.is_lent(storage):
+            with suppress(RuntimeError):  # the memory is NumPy's, or has another allocator of its own
+                torch._lazy_clone(tensor.detach())
+
+    def is_current(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        return _is_marked(tensor)
+
+
+def _renewed(old: _Watch | _Mark | None, tensor: Tensor, storage: UntypedStorage, owners: Owners) -> _Watch | _Mark:
+    if isinstance(old, _Mark) and old.address == storage.data_ptr():  # it could not be watched before
+        return _Mark(tensor, storage, owners)
+    if old is None and owners.is_checkpoint(storage):
+        # Such memory cannot be marked, and changes with its file. The old pages stay valid for whoever has an address.
         _replaced[storage] = copy = storage.clone()
         storage._swap_data_ptr_(copy)
-    _digests[storage] = xxhash.xxh3_128_intdigest((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
-    # NumPy and other processes write behind PyTorch's back, so what is shared with them is hashed every time.
-    if storage.resizable() and not storage.is_shared():
-        with suppress(RuntimeError):  # the memory has an allocator of its own
-            torch._lazy_clone(tensor.detach())
-    return _digests[storage]
+    if _is_private(tensor, storage):
+        with suppress(OSError):
+            return _Watch(storage)
+    return _Mark(tensor, storage, owners)
+
+
+def _is_private(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Other processes write shared memory, and a GPU pinned memory, without a trace in this process's page tables."""
+    if storage.is_shared() or tensor.is_pinned():
+        return False
+    return storage.resizable() or is_private_mapping(storage.data_ptr())  # PyTorch allocated it, if it is resizable
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))

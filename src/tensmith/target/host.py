@@ -55,14 +55,23 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
         memory.madvise(mmap.MADV_HUGEPAGE)
 
 
+def is_private_mapping(address: int) -> bool:
+    return _private_inode(address) is not None
+
+
 def is_private_file_mapping(address: int) -> bool:
+    return bool(_private_inode(address))
+
+
+def _private_inode(address: int) -> int | None:
+    """That of the file which is mapped there, or 0 for none. None if other processes may share the memory."""
     with suppress(OSError), Path("/proc/self/maps").open("rb") as mappings:
         for line in mappings:
             span, permissions, _, _, inode, *_ = line.split()
             start, end = (int(bound, 16) for bound in span.split(b"-"))
             if start <= address < end:
-                return permissions.endswith(b"p") and inode != b"0"
-    return False
+                return int(inode) if permissions.endswith(b"p") else None
+    return None
 
 
 def available_cores() -> int:

@@ -3,7 +3,9 @@
 import math
 from functools import partial
 
-from torch_models import check, randn, torch
+from torch_models import Function, assert_matches, check, randn, torch
+
+import tensmith as ts
 
 F, nn = torch.nn.functional, torch.nn
 SPECIAL = torch.tensor([0.0, -0.0, 0.5, -2.5, 3.0, -7.0, 30.0, math.inf, -math.inf, math.nan])
@@ -43,12 +45,18 @@ def test_types_are_promoted_as_in_pytorch():
     def function(i, small, flag, x):
         return (
             i / 2, i // -2, i % -3, i + 0.5, i * x, i.sqrt(), i.floor(), i**2, i > 0.5, i << 1, ~i, small + 200,
-            small * i, small.sum(), flag + flag, flag * i, flag > ~flag, flag.cumsum(0), x.half() * 1e5 / 1e5,
+            small * i, small.sum(), flag + flag, flag * i, flag > ~flag, flag.cumsum(0), x.half() * 1e5,
             x.double() + x, x.to(torch.int32), x.view(torch.int32), torch.arange(0.5, 3), torch.full_like(i, 2.7),
         )  # fmt: skip
 
     i = torch.tensor([-3, 0, 1, 7])
     check(function, i, torch.tensor([0, 100, 200, 255], dtype=torch.uint8), i > 0, randn(4))
+
+
+def test_float16_operators_keep_float32_between_them():
+    x = randn(4).half()
+    model = ts.compile(Function(lambda x: x * 1e5 / 1e5), example_inputs=x)
+    assert_matches(model, lambda x: (x.float() * 1e5 / 1e5).half(), x)
 
 
 def test_views_and_joins():

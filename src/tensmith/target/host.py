@@ -1,4 +1,4 @@
-"""This machine. All that Python asks of Linux alone is here, as all that generated code asks is in codegen.system."""
+"""This machine. What Python asks of Linux is here and in `pages`, and what generated code asks in codegen.system."""
 
 import ctypes
 import math

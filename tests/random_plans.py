@@ -1,7 +1,7 @@
 """Plans with random machines, configs and layouts. None of these may change a result."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from native import HOST, RUNNABLE
 
@@ -12,6 +12,7 @@ from tensmith.dispatch.history import ApplyChoices
 from tensmith.errors import ConfigError
 from tensmith.graph import Kind
 from tensmith.kernels import chain
+from tensmith.kernels.gemm.kernel import GemmKernel
 from tensmith.plan.planner import make_plan, plan_and_sites, problem_of
 
 _TRIES = 50
@@ -33,8 +34,8 @@ def random_target(rng, number):
     return replace(target, cores=pick(rng, [1, 2, 2, 7]), l1=target.l1 // shrink, l2=target.l2 // shrink**2)
 
 
-def random_plan(rng, graph, target, prefer=()):
-    """`prefer` names implementations to use wherever they can be."""
+def random_plan(rng, graph, target, prefer=(), varied=True):
+    """`prefer` has the labels of kernels to use wherever they can be. Unless `varied`, configs are their defaults."""
     choices = {}
     for chains in (False, True):  # a chain's space follows from its members' configs
         with ApplyChoices(choices):
@@ -42,14 +43,23 @@ def random_plan(rng, graph, target, prefer=()):
         for site in sites:
             if (site.query.workload.op == chain.NAME) == chains:
                 spaces = site.spaces() if chains else _spaces(problem_of(site.graph.nodes[site.query.node[-1]], target))
-                preferred = [space for space in spaces if space[0].implementation in prefer]
-                choices[site.query.place] = _random_choice(rng, site, *pick(rng, preferred or spaces))
+                preferred = [space for space in spaces if space[0].label in prefer]
+                default, space = pick(rng, preferred or spaces)
+                choices[site.query.place] = _random_choice(rng, site, default, space) if varied else default
     with ApplyChoices(choices):
         return make_plan(graph, target)
 
 
 def _spaces(problem):
-    return [(kernels.default_choice(problem, kernel), kernel.space(problem)) for kernel in kernels.kernels_for(problem)]
+    """Every kernel on every microkernel, whether or not that could be fast."""
+    spaces = []
+    for kernel in kernels.kernels_for(problem):
+        if issubclass(kernel, GemmKernel):
+            configs = [asdict(kernel.default_for(problem, kind)) for kind in kernel.microkernels(problem)]
+        else:
+            configs = [kernel.default_knobs(problem)]
+        spaces += [(Choice(kernel.name, config), kernel.space(problem)) for config in configs]
+    return spaces
 
 
 def _random_choice(rng, site, default, space):
@@ -72,7 +82,7 @@ def _random_choice(rng, site, default, space):
 
 def implementations(plan):
     choices = (choice for step in plan.steps for choice in (step.chain, *(group.choice for group in step.groups)))
-    return {choice.implementation for choice in choices if choice}
+    return {choice.label for choice in choices if choice}
 
 
 def with_random_layouts(rng, graph, plan):

@@ -79,14 +79,16 @@ def _taps(x, window, padding):
         yield tap, padded[:, :, *np.ix_(*index)]
 
 
-def conv(x, w, window, groups=1):
-    def plain(image, weights):
-        total, grouped = 0, weights.reshape(groups, len(weights) // groups, *weights.shape[1:])
-        for tap, seen in _taps(image, window, 0):
-            split = seen.reshape(len(seen), groups, weights.shape[1], *seen.shape[2:])
-            total = total + np.einsum("ngc...,goc->ngo...", split, grouped[..., *tap])
-        return total.reshape(len(image), len(weights), *total.shape[3:])
+def convolved(image, weights, window, groups=1):
+    total, grouped = 0, weights.reshape(groups, len(weights) // groups, *weights.shape[1:])
+    for tap, seen in _taps(image, window, 0):
+        split = seen.reshape(len(seen), groups, weights.shape[1], *seen.shape[2:])
+        total = total + np.einsum("ngc...,goc->ngo...", split, grouped[..., *tap])
+    return total.reshape(len(image), len(weights), *total.shape[3:])
 
+
+def conv(x, w, window, groups=1):
+    plain = partial(convolved, window=window, groups=groups)
     return both(lambda a, b: ops.conv(a, b, None, window, groups), plain, x, w)
 
 
@@ -103,6 +105,7 @@ class Case:
     def __init__(self, rng, builder):
         self.rng, self.builder = rng, builder
         self.open_sizes, self.openness = {}, self.pick([0, 0, 0.3, 0.8])
+        self.dense_weights = self.chance(0.8)
 
     def pick(self, options):
         return pick(self.rng, options)
@@ -138,7 +141,10 @@ class Case:
         """An input if its shape is open."""
         if sym.free(*shape):
             return self.input(shape, dtype)
-        return self.constant(self.numbers(shape, dtype))
+        numbers = self.numbers(shape, dtype)
+        if dtype == float32 and self.dense_weights:  # with zeros or whole numbers, fast algorithms would step aside
+            numbers = ((2 * self.rng.integers(-48, 48, shape) + 1) / 64).astype(np.float32)
+        return self.constant(numbers)
 
     def constant(self, array):
         return Twin(constant(array), lambda _: wide(np.asarray(array)))

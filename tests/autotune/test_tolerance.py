@@ -44,7 +44,7 @@ def touchy_layers(offset=100.0):
 def implementations(target, records, graph=None):
     with autotune.apply_history_best(records):
         groups = make_plan(compiler.prepare(graph or twin_layers()), target).groups()
-    return [group.choice.implementation for group in groups if "matmul" in group.choice.implementation]
+    return [group.choice.label for group in groups if "matmul" in group.choice.label]
 
 
 def test_the_search_finds_the_one_layer_that_cannot_be_narrow():
@@ -53,7 +53,7 @@ def test_the_search_finds_the_one_layer_that_cannot_be_narrow():
     tuner = graph_tuner(autotune.extract_from_program(touchy_layers(), target=MIXED), [])
     allow_precisions(tuner, ["int16"], lambda x: check.accepts(Build(untuned.graph, MIXED, x)), lambda: True)
     best = Build(untuned.graph, MIXED, tuner.best())
-    names = [group.choice.implementation for group in best.plan.groups()]
+    names = [group.choice.label for group in best.plan.groups()]
     assert names == ["matmul_int16", "matmul", "matmul_int16", "matmul_int16"]
     assert 1e-5 < check.accuracy(best).held_out_error < 1e-3
 
@@ -136,7 +136,7 @@ def test_the_command_reports_the_error_and_how_to_use_the_log(tmp_path, monkeypa
 
 def records_for(target, implementation):
     (task,) = autotune.extract_from_program(twin_layers(), target=target, ops=["matmul"])
-    choice = next(x for x in task.config_space.defaults if x.implementation == implementation)
+    choice = next(x for x in task.config_space.defaults if x.label == implementation)
     query = task.sites[0].query
     verdict = Verdict(query.graph, task.setting.machine, {query.place: choice}, ({},), 2, 1)
     return replace(trial_of(task, 0.5, rows=2), choice=choice), verdict
@@ -159,7 +159,7 @@ def test_records_apply_only_at_the_precision_that_they_were_tuned_for(tmp_path):
 def test_a_mixed_verdict_is_only_for_the_weights_that_its_error_was_measured_with(tmp_path):
     graphs = [touchy_layers(offset) for offset in (0.5, 2.0, 100.0)]
     (task, *_) = tasks = autotune.extract_from_program(graphs[0], target=MIXED, ops=["matmul"])
-    narrow = next(x for x in task.config_space.defaults if x.implementation == "matmul_int16")
+    narrow = next(x for x in task.config_space.defaults if x.label == "matmul_int16")
     queries = sorted((site.query for task in tasks for site in task.sites), key=lambda query: query.node)
     verdicts = [
         Verdict(query.graph, task.setting.machine, {query.place: narrow}, ({},), 2, 1, weights=fingerprint_weights(x))

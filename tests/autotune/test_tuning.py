@@ -21,7 +21,7 @@ from tensmith.autotune.journal import Journal
 from tensmith.autotune.record import Verdict, load_from_file, pick_best
 from tensmith.dispatch import log
 from tensmith.kernels.base import Kernel
-from tensmith.kernels.matmul import MatmulKernel
+from tensmith.kernels.gemm.matmul import MatmulKernel
 
 SLOW = {"rows": 1, "vectors": 1, "unroll": 1, "task_rows": 1}
 QUICK = autotune.measure_option(runner=autotune.LocalRunner(repeat=3))
@@ -170,7 +170,8 @@ def test_an_implementation_without_knobs_is_measured_once_and_can_win(path, monk
         return compiler.build(graph, plan)
 
     usual, option = MatmulKernel.default, replace(QUICK, builder=autotune.LocalBuilder(build_func=build, n_parallel=1))
-    monkeypatch.setattr(kernels, "KERNELS", [*(x for x in kernels.KERNELS if x.name != "matmul_paired"), Fixed])
+    monkeypatch.setattr(kernels, "KERNELS", [*kernels.KERNELS, Fixed])
+    monkeypatch.setattr(MatmulKernel, "alternatives", classmethod(lambda _, problem: []))
     monkeypatch.setattr(MatmulKernel, "default", classmethod(lambda _, problem: replace(usual(problem), **SLOW)))
     monkeypatch.setattr(MatmulKernel, "space", classmethod(lambda _, problem: {}))
     tuner = autotune.GATuner(matmul_task())

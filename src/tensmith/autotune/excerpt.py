@@ -10,18 +10,22 @@ import numpy as np
 
 from tensmith import sym
 from tensmith.cache_sweep import BALLAST, ballast_shape
+from tensmith.compute.error_bound import allowed_errors
 from tensmith.compute.evaluate import evaluate, evaluate_at, from_array, terms_of
 from tensmith.compute.tensor import Tensor, axes_over, lookup
 from tensmith.dispatch.workload import Choice
-from tensmith.dtypes import Array, bool_, int32, int64
+from tensmith.dtypes import Array, bool_, float32, int32, int64
 from tensmith.errors import UnsupportedError
 from tensmith.graph import Graph, Node, Op, TensorType, Value
 from tensmith.graph.shapes import with_sizes
 from tensmith.kernels import default_choice
 from tensmith.kernels.base import likely_size
 from tensmith.loops.expr import Expr
+from tensmith.measuring.race import Ordeal
+from tensmith.ops.products import Matmul
 from tensmith.ops.reductions import Reduce
 from tensmith.ops.views import Transpose, inverse
+from tensmith.ops.windows import Conv
 from tensmith.plan import Group, Plan, Step
 from tensmith.plan.ir import fingerprint
 from tensmith.plan.planner import problem_of
@@ -30,6 +34,7 @@ from tensmith.sym import Shape, Symbol
 
 _POINTS = 2048  # outputs that are checked
 _MOST_TERMS = 1 << 20  # that the reference evaluates
+_LOUD, _LOUD_SHARE = 1e5, 0.1
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,23 @@ class Excerpt:
 
     def reference(self, feeds: dict[str, Array]) -> Array:
         """The first outputs by the operators' plain definitions: as many as NumPy can afford."""
+        result = self._definition(feeds)
+        return np.empty(0) if result is None else _at_first_points(result, feeds["points"], _MOST_TERMS)
+
+    def ordeal(self, sizes: Mapping[Symbol, int]) -> Ordeal | None:
+        """For float32 products, which fast algorithms may compute: data that is hard on those, and the bound on it."""
+        values = [x for node in self._nodes[:-1] for x in (*node.inputs, *node.outputs)]
+        floats = self._result.dtype == float32 and {x.dtype for x in values} <= {float32, bool_, int64}
+        if not floats or not any(isinstance(node.op, Conv | Matmul) for node in self._nodes):
+            return None
+        rng = np.random.default_rng(1)
+        feeds = {name: _uneven(x, rng) if x.dtype == np.float32 else x for name, x in self.feeds(sizes).items()}
+        if (result := self._definition(feeds)) is None:
+            return None
+        evaluated = (_at_first_points(x, feeds["points"], _MOST_TERMS // 4) for x in (result, allowed_errors(result)))
+        return Ordeal(feeds, *evaluated)
+
+    def _definition(self, feeds: dict[str, Array]) -> Tensor | None:
         given = zip(self.graph.inputs[0].shape[1:], feeds["sizes"].shape[1:], strict=True)
         sizes = {symbol: size for symbol, size in given if isinstance(symbol, Symbol)}
         tensors = {x: from_array(feeds[x.name]) for x in self._inputs}
@@ -135,13 +157,25 @@ class Excerpt:
             try:
                 tensors[node.output] = with_sizes(node.op, sizes).tensor(with_sizes(node.output.type, sizes), *inputs)
             except UnsupportedError:  # a template that calls C has no definition
-                return np.empty(0)
-        result = tensors[self._result]
-        terms = max(1, terms_of(result[axes_over(result.shape)]))
-        count = min(_POINTS, int(_MOST_TERMS // terms) or int(terms < 16 * _MOST_TERMS))
-        if count == 0:
-            return np.empty(0)
-        return evaluate_at(result, list(feeds["points"][:, :count])) if result.shape else evaluate(result).reshape(1)
+                return None
+        return tensors[self._result]
+
+
+def _at_first_points(tensor: Tensor, points: Array, most_terms: int) -> Array:
+    terms = max(1, terms_of(tensor[axes_over(tensor.shape)]))
+    count = min(_POINTS, int(most_terms // terms) or int(terms < 16 * most_terms))
+    if count == 0:
+        return np.empty(0)
+    return evaluate_at(tensor, list(points[:, :count])) if tensor.shape else evaluate(tensor).reshape(1)
+
+
+def _uneven(x: Array, rng: np.random.Generator) -> Array:
+    """Along each axis, a few places become very loud, and a run of them zero: hot pixels, loud channels and borders."""
+    for axis, size in enumerate(x.shape):
+        profile = np.where(rng.random(size) < _LOUD_SHARE, _LOUD, 1).astype(np.float32)
+        profile[size // 4 : size // 4 + size // 5] = 0
+        x = x * profile.reshape(-1, *[1] * (x.ndim - axis - 1))
+    return x
 
 
 def _with_bounds(*groups: frozenset[Symbol]) -> list[Symbol]:

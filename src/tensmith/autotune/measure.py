@@ -121,10 +121,12 @@ class Measurer:
         feeds, runner, timed = tuple(map(task.excerpt.feeds, task.sizes)), self._runner, self._excerpt(task).timed
         try:
             reference = tuple(map(task.excerpt.reference, feeds)) if runner.check_correctness else None
+            exact = runner.check_correctness and not task.target.precisions
+            ordeal = task.excerpt.ordeal(task.sizes[0]) if exact else None
         except TensmithError as error:
             return Failure("run", f"made-up inputs and sizes do not suit it: {error}")
         caches = task.footprint, None if task.target.gpu else sweep_artifact(task.target)
-        return Setup(default, timed, feeds, reference, task.tolerance, *caches, runner.timing(), runner.repeat)
+        return Setup(default, timed, feeds, reference, task.tolerance, ordeal, *caches, runner.timing(), runner.repeat)
 
     def _race(
         self, setup: Setup, built: Iterator[tuple[Choice, Artifact | Failure]], count: int

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensmith.dispatch.json_fields import expect, list_of, number
 from tensmith.dispatch.records import FP32, Accuracy, Machine, Setting, Trial, Verdict
+from tensmith.dispatch.renamed import current
 from tensmith.dispatch.workload import Choice, Operand, Workload
 
 VERSION = 1
@@ -120,4 +121,4 @@ def _machine(record: dict[str, Any]) -> Machine:
 
 def _choice(data: dict[str, Any], source: str) -> Choice:
     config = {knob: x if type(x) in (bool, str) else expect(int, x) for knob, x in expect(dict, data["config"]).items()}
-    return Choice(expect(str, data["implementation"]), config, source, expect(str, data.get("layout", "")))
+    return current(Choice(expect(str, data["implementation"]), config, source, expect(str, data.get("layout", ""))))

@@ -8,6 +8,8 @@ import xxhash
 
 Knob = int | bool | str
 
+_MICROKERNEL = "microkernel"
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -60,11 +62,17 @@ class Choice:
     def is_fallback(self) -> bool:
         return self == DEFAULT
 
+    @property
+    def label(self) -> str:
+        """The implementation, and its microkernel unless that is the plain one, as in `matmul_int16`."""
+        microkernel = self.config.get(_MICROKERNEL, "plain")
+        return self.implementation if microkernel == "plain" else f"{self.implementation}_{microkernel}"
+
     def __hash__(self) -> int:
         return hash((self.implementation, frozenset(self.config.items()), self.layout))
 
     def __str__(self) -> str:
-        text = " ".join([self.implementation, *(f"{knob}={value}" for knob, value in self.config.items())])
+        text = " ".join([self.label, *(f"{knob}={x}" for knob, x in self.config.items() if knob != _MICROKERNEL)])
         return f"{text}, stored {self.layout}" if self.layout else text
 
 

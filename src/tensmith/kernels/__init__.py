@@ -14,15 +14,12 @@ from tensmith.kernels.conv import ConvKernel
 from tensmith.kernels.depthwise import DepthwiseKernel
 from tensmith.kernels.determinant import DeterminantKernel
 from tensmith.kernels.entropy import EntropyKernel
+from tensmith.kernels.gemm.matmul import MatmulKernel
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.gpu import GPU_KERNELS
 from tensmith.kernels.grouped import GroupedKernel
-from tensmith.kernels.halves import HalvesKernel
-from tensmith.kernels.matmul import MatmulKernel
-from tensmith.kernels.narrow import NARROW_KERNELS
 from tensmith.kernels.nonzero import NonZeroKernel
 from tensmith.kernels.packed import PackedMatmulKernel
-from tensmith.kernels.paired import PairedConv, PairedMatmul
 from tensmith.kernels.planar import PlanarKernel
 from tensmith.kernels.radix import RadixKernel
 from tensmith.kernels.registry import REGISTERED
@@ -39,11 +36,7 @@ KERNELS: list[type[Kernel[Any, Any]]] = [
     BlasKernel,
     PackedMatmulKernel,
     ConvKernel,
-    HalvesKernel,
-    PairedMatmul,
-    PairedConv,
     WinogradKernel,
-    *NARROW_KERNELS,
     AttentionKernel,
     DepthwiseKernel,
     GroupedKernel,
@@ -87,6 +80,12 @@ def _able(problem: Problem[Any]) -> dict[str, type[Kernel[Any, Any]]]:
 def default_choice(problem: Problem[Any], kernel: type[Kernel[Any, Any]] | None = None) -> Choice:
     kernel = kernel or kernels_for(problem)[0]
     return Choice(kernel.name, kernel.default_knobs(problem))
+
+
+def starting_choices(problem: Problem[Any], kernel: type[Kernel[Any, Any]]) -> list[Choice]:
+    """The kernel's default, and then its alternatives."""
+    others = (Choice(kernel.name, knobs) for knobs in kernel.alternatives(problem))
+    return list(dict.fromkeys([default_choice(problem, kernel), *others]))
 
 
 def instantiate(problem: Problem[Any], choice: Choice) -> Kernel[Any, Any]:

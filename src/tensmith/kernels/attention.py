@@ -19,11 +19,14 @@ from tensmith.compute.view import Layout, View
 from tensmith.dtypes import float32
 from tensmith.graph import TensorType
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Scratch, Space, require
-from tensmith.kernels.blocking import register_space
-from tensmith.kernels.contraction import FLOAT_DOT, TALLEST_OPEN, best_tile
 from tensmith.kernels.decoding import FEW_QUERIES, decoding
+from tensmith.kernels.gemm.blocking import register_space
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Microkernel
+from tensmith.kernels.gemm.packing import Right, staged
+from tensmith.kernels.gemm.tile import FLOAT_DOT
+from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, best_tile
 from tensmith.kernels.output import Output
-from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.kernels.weighing import base_of, in_scratch, larger, largest_of, matrix_of, weigh
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, loop
@@ -59,13 +62,13 @@ class AttentionKernel(Kernel[Attention, AttentionConfig]):
         super().__init__(problem, config)
         require(config.keys > 0, "a block needs keys")
         depth = problem.inputs[0].shape[-1]
-        self.scoring = Product(self.target, FLOAT_DOT, config.rows, config.vectors, depth, 0, config.unroll)
+        self.scoring = Microkernel(self.target, FLOAT_DOT, config.rows, config.vectors, depth, 0, config.unroll)
         self.lanes = self.scoring.lanes
 
-    def mixing(self, keys: Dim) -> Product:
+    def mixing(self, keys: Dim) -> Microkernel:
         """The product of the weights and the values."""
         tile = _tile(self.problem, self.problem.likely(self.problem.output.shape[-1]))
-        return Product(self.target, FLOAT_DOT, *tile, keys, 0, self.config.unroll)
+        return Microkernel(self.target, FLOAT_DOT, *tile, keys, 0, self.config.unroll)
 
     @classmethod
     def default(cls, problem: Problem[Attention]) -> AttentionConfig:
@@ -155,10 +158,10 @@ class _Head:
             return Right(lambda channel, *_: view.at(0, channel), step, masked=True)
         return self._packed(self.kernel.mixing(self.key_count), self.values)
 
-    def _packed(self, product: Product, matrix: Tensor) -> Right:
+    def _packed(self, micro: Microkernel, matrix: Tensor) -> Right:
         """Packs keys or values into scratch, once for all of this thread's tasks on the head."""
         one_tap = Tensor((1, *matrix.shape), float32, lambda index: matrix[index[1:]])
-        return product.staged(one_tap, Span.whole(matrix.shape[1]), self.scratch, *self.batch)
+        return staged(micro, one_tap, Span.whole(matrix.shape[1]), self.scratch, *self.batch)
 
     def _score(self, queries: Left, keys: Right, block: Span) -> View:
         kernel, shape = self.kernel, (*self.shape[:-1], self.key_count)
@@ -166,7 +169,7 @@ class _Head:
         output = Output(TensorType(float32, shape), lambda x: kernel.op.adjusted(x, *self.operands.inputs), scores)
         first = self.queries.start
         results = Results.into(output, lambda _, row, key: (*self.batch, first + row, key), -1, self.scratch)
-        kernel.scoring.multiply(queries, keys, block, results, self.scratch)
+        multiply(kernel.scoring, queries, keys, block, results, self.scratch)
         return scores
 
     def _weigh(self, scores: View, block: Span, first: Expr) -> None:
@@ -191,7 +194,7 @@ class _Head:
 
         left = Left(lambda _, row: self._row(weights, row, block.start), self.queries.size, 1)
         right = replace(values, at=lambda *index: values.at(*index) + block.start * values.step)
-        self.kernel.mixing(block.size).multiply(left, right, self.channels, Results(put), self.scratch)
+        multiply(self.kernel.mixing(block.size), left, right, self.channels, Results(put), self.scratch)
 
     def _finish(self) -> None:
         """Where all weights count as zero, so does the result, unless a value is not finite."""

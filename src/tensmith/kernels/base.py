@@ -164,7 +164,7 @@ class Kernel(Generic[O, C]):
     runs: ClassVar[type[Op] | tuple[type[Op], ...]]
     keys: ClassVar[tuple[str, ...]] = ()  # it is only for targets that have one of these; with none, it is for all
     single_epilogue: ClassVar[bool] = False
-    precision: ClassVar[str] = "fp32"  # of the products that it makes of float32 operands
+    precision: str = "fp32"  # of the products that it makes of float32 operands
 
     def __init__(self, problem: Problem[O], config: C) -> None:
         """Raises ConfigError for a config that cannot work. One that is merely slow is accepted."""
@@ -193,6 +193,11 @@ class Kernel(Generic[O, C]):
     def default_knobs(cls, problem: Problem[O]) -> Mapping[str, Knob]:
         config: Any = cls.default(problem)
         return asdict(config)
+
+    @classmethod
+    def alternatives(cls, problem: Problem[O]) -> Sequence[Mapping[str, Knob]]:
+        """Other configs that a search should start from, since no single knob leads from the default to them."""
+        return ()
 
     @classmethod
     def configured(cls, problem: Problem[O], choice: Choice) -> Self:
@@ -236,9 +241,10 @@ def spaced_rows(layout: Layout, shape: Shape, dtype: DType) -> Layout:
 
 
 def read_config(choice: Choice, example: C) -> C:
-    """The choice's knobs as a config like `example`."""
+    """The choice's knobs as a config like `example`. A knob that has a default may be left out."""
     wanted = {knob: type(value) for knob, value in vars(example).items()}
     knobs = ", ".join(f"{knob} ({kind.__name__})" for knob, kind in wanted.items())
-    given = {knob: type(value) for knob, value in choice.config.items()}
+    defaults = {knob: getattr(type(example), knob) for knob in wanted if hasattr(type(example), knob)}
+    given = {knob: type(value) for knob, value in {**defaults, **choice.config}.items()}
     require(given == wanted, f"{choice.implementation!r} has the knobs {knobs or 'none'}, not {dict(choice.config)}")
     return type(example)(**choice.config)

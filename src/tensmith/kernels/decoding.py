@@ -18,9 +18,12 @@ from tensmith.compute.view import View
 from tensmith.dtypes import float32
 from tensmith.graph import TensorType
 from tensmith.kernels.base import Launch, Operands, Problem, Scratch
-from tensmith.kernels.contraction import FLOAT_DOT, best_tile
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Microkernel
+from tensmith.kernels.gemm.packing import Right
+from tensmith.kernels.gemm.tile import FLOAT_DOT
+from tensmith.kernels.gemm.tile_shapes import best_tile
 from tensmith.kernels.generic import computing
-from tensmith.kernels.product import Left, Product, Results, Right
 from tensmith.kernels.weighing import base_of, in_scratch, largest_of, matrix_of, weigh
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
@@ -128,8 +131,8 @@ class _Block:
             left = Left(lambda _, head: scores.at(*self._head(head), query, self.keys.start), self.group, 1)
             right = Right(lambda at, *_: values.at(self.keys.start, at), values.stride(0) or 0, masked=True)
             tile = best_tile(self.problem.target, self.group, -(-self.problem.likely(channels) // self.lanes))
-            product = Product(self.problem.target, FLOAT_DOT, *tile, self.keys.size, 0, 2)
-            product.multiply(left, right, Span.whole(channels), Results(put), scratch)
+            micro = Microkernel(self.problem.target, FLOAT_DOT, *tile, self.keys.size, 0, 2)
+            multiply(micro, left, right, Span.whole(channels), Results(put), scratch)
 
     def _prefetch(self, view: View, first: Dim) -> None:
         """The rows of a vector's worth of keys. The hardware's own prefetching stops at the end of each page."""

@@ -12,7 +12,7 @@ from tensmith.compute.tensor import unflatten
 from tensmith.compute.view import View
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
-from tensmith.kernels.blocking import shares
+from tensmith.kernels.gemm.blocking import shares
 from tensmith.kernels.output import Output
 from tensmith.kernels.sliding import UNROLLED_TAPS, WIDEST, Run, runs, start_totals
 from tensmith.kernels.windowed import WindowedKernel, image_tiling

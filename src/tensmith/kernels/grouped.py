@@ -10,6 +10,7 @@ from tensmith.compute.view import View
 from tensmith.dtypes import float32
 from tensmith.kernels.base import Problem
 from tensmith.kernels.depthwise import Accumulator, DepthwiseConfig, DepthwiseKernel
+from tensmith.kernels.long_sums import LongSums
 from tensmith.kernels.sliding import WIDEST, Run
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
@@ -59,8 +60,11 @@ class GroupedKernel(DepthwiseKernel):
             return (weights + (number * taps + tap) * lanes).load(lanes)
 
         def accumulate(image: Dim, run: Run) -> None:
+            long_sums = LongSums(run.totals, self.inputs, taps)
             for number in range(self.inputs):
-                run.convolve(partial(load, image, number), partial(weight, number), unroll=False)
+                with long_sums.round(number):
+                    run.convolve(partial(load, image, number), partial(weight, number), unroll=False)
+            long_sums.finish()
 
         return accumulate
 

@@ -10,6 +10,7 @@ from tensmith import sym
 from tensmith.compute.regions import Cut, Span
 from tensmith.compute.tensor import Combine, flatten, identity
 from tensmith.dtypes import DType
+from tensmith.kernels.long_sums import LongSums
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Register, cases, loop
 from tensmith.loops.expr import Expr
@@ -51,14 +52,18 @@ class Run:
     def convolve(self, load: Callable[[Shape], Expr], weight: Callable[[Dim], Expr], unroll: bool = True) -> None:
         """`load` takes a position in the input, and `weight` the number of a tap."""
         size = self.window.size
+        lines = replaced(size, self.axis, 1)
+        long_sums = LongSums(self.totals, self.window.taps // size[self.axis], size[self.axis])
         for line in self._lines(unroll and self.window.taps <= UNROLLED_TAPS):
             weights = [weight(flatten(replaced(line, self.axis, k), size)) for k in range(size[self.axis])]
-            for offset, users in self._users():
-                value = load(self._position(line, offset))
-                for total, k in users:
-                    before = total.get()
-                    is_float = before.dtype.is_float
-                    total.set(e.fma(value, weights[k], before) if is_float else value * weights[k] + before)
+            with long_sums.round(flatten(line, lines)):
+                for offset, users in self._users():
+                    value = load(self._position(line, offset))
+                    for total, k in users:
+                        before = total.get()
+                        is_float = before.dtype.is_float
+                        total.set(e.fma(value, weights[k], before) if is_float else value * weights[k] + before)
+        long_sums.finish()
 
     def pool(self, load: Callable[[Shape], Expr], combine: Combine) -> None:
         """Taps across the run are combined first, since overlapping windows share that result."""

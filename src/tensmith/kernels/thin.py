@@ -14,7 +14,8 @@ from tensmith.compute.regions import Cut, Region, Tiling, each_index
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require
-from tensmith.kernels.blocking import shares, widths
+from tensmith.kernels.gemm.blocking import shares, widths
+from tensmith.kernels.long_sums import LongSums
 from tensmith.kernels.output import Output
 from tensmith.kernels.sliding import WIDEST, Run, runs, start_totals
 from tensmith.kernels.windowed import WindowedKernel, image_tiling
@@ -113,5 +114,8 @@ class ThinKernel(WindowedKernel[Conv, ThinConfig]):
         def weight(first: Dim, tap: Dim) -> Expr:
             return (weights + first * taps + tap * lanes).load(lanes)
 
+        long_sums = LongSums(run.totals, -(-self.problem.likely(self.depth) // lanes), taps)
         for first, active in vector_steps(self.depth, lanes):
-            run.convolve(partial(load, first, active), partial(weight, first), unroll=False)
+            with long_sums.round(first // lanes):
+                run.convolve(partial(load, first, active), partial(weight, first), unroll=False)
+        long_sums.finish()

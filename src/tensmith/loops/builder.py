@@ -104,14 +104,14 @@ class Register:
 
     def __init__(self, first: Operand) -> None:
         first = as_expr(first)
-        self._place, self._lanes = local(first.dtype, 1, first.lanes), first.lanes
+        self._place, self.dtype, self.lanes = local(first.dtype, 1, first.lanes), first.dtype, first.lanes
         self.set(first)
 
     def get(self) -> Expr:
-        return self._place.load(self._lanes)
+        return self._place.load(self.lanes)
 
     def set(self, value: Operand) -> None:
-        self._place.store(splat(as_expr(value, self._place.dtype), self._lanes))
+        self._place.store(splat(as_expr(value, self.dtype), self.lanes))
 
 
 def bind(symbol: Symbol, value: Expr) -> None:

@@ -34,6 +34,23 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Ordeal:
+    """Inputs on which a fast algorithm loses accuracy, the first outputs for them, and the error allowed in each."""
+
+    feeds: Feeds
+    expected: Array
+    allowed: Array
+
+    def problem(self, got: Array) -> str | None:
+        count = min(len(self.expected), len(self.allowed))
+        got, expected, allowed = (x[:count].astype(np.float64) for x in (got, self.expected, self.allowed))
+        judged = np.isfinite(expected) & np.isfinite(allowed)
+        got, expected = got[judged], expected[judged]
+        problem = _first_wrong(got, expected, ~(np.abs(got - expected) <= allowed[judged]))
+        return problem and f"on data of very uneven sizes, {problem}"
+
+
+@dataclass(frozen=True)
 class Setup:
     """All that the candidates of one task have in common. The worker keeps it from one race to the next."""
 
@@ -42,6 +59,7 @@ class Setup:
     feeds: tuple[Feeds, ...]  # one for each size
     reference: tuple[Array, ...] | None  # the first outputs for each
     tolerance: float  # of the largest output
+    ordeal: Ordeal | None
     footprint: int
     sweep: Artifact | None  # a GPU is timed warm
     timing: Timing
@@ -97,6 +115,9 @@ class _Contender:
 
     def outputs(self) -> list[Array]:
         return [self._code.run(feeds)[0] for feeds in self._feeds]
+
+    def output_for(self, feeds: Feeds) -> Array:
+        return self._code.run({**self._feeds[0], **feeds})[0]
 
     def _mean(self, feeds: Feeds, number: int) -> float:
         if not isinstance(self._code, _Cold):
@@ -164,6 +185,8 @@ def _check(setup: Setup, contender: _Contender) -> Failure | None:
     for got, expected in zip(outputs, setup.expected, strict=True) if setup.reference else ():
         if problem := difference(got, expected, setup.tolerance):
             return Failure("wrong", problem)
+    if setup.ordeal and (problem := setup.ordeal.problem(contender.output_for(setup.ordeal.feeds))):
+        return Failure("wrong", problem)
     return None
 
 
@@ -178,6 +201,10 @@ def difference(got: Array, expected: Array, tolerance: float) -> str | None:
         finite = expected[np.isfinite(expected)].astype(np.float64)
         allowed = max(tolerance, 4 * float(np.spacing(expected.dtype.type(1)))) * np.abs(finite).max(initial=0)
     wrong = ~np.isclose(got.astype(np.float64), expected.astype(np.float64), rtol=0, atol=allowed, equal_nan=True)
+    return _first_wrong(got, expected, wrong)
+
+
+def _first_wrong(got: Array, expected: Array, wrong: Array) -> str | None:
     if not wrong.any():
         return None
     return f"{wrong.sum()} of {wrong.size} outputs are wrong, such as {got[wrong][0]} for {expected[wrong][0]}"

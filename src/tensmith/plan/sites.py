@@ -62,4 +62,5 @@ def spaces_of(problem: Problem[Any], sizes: Sizes | None = None) -> list[tuple[C
     first, *others = kernels.kernels_for(problem)
     rivals = [first, *(kernel for kernel in others if kernel.competes(problem))]
     problem = at_sizes(problem, sizes)
-    return [(kernels.default_choice(problem, kernel), kernel.space(problem)) for kernel in rivals]
+    spaces = {kernel: kernel.space(problem) for kernel in rivals}
+    return [(choice, spaces[kernel]) for kernel in rivals for choice in kernels.starting_choices(problem, kernel)]

@@ -57,10 +57,10 @@ class BayesianTuner(Tuner):
     def _pool(self, known: Sequence[Trial]) -> list[Choice]:
         """The choices to pick among: those near a leader, and those like the best of similar tasks.
 
-        Each implementation's best stays a leader, since a rival may only need one knob moved.
+        The best of each implementation and microkernel stays a leader, since a rival may only need one knob moved.
         """
         ranking = [trial.choice for trial in self.ranking()] or [self.task.default]
-        leaders = [*ranking[:_LEADERS], *{x.implementation: x for x in reversed(ranking)}.values()]
+        leaders = [*ranking[:_LEADERS], *{x.label: x for x in reversed(ranking)}.values()]
         pool = [neighbour for leader in dict.fromkeys(leaders) for neighbour in self.space.neighbours(leader)]
         pool += filter(None, (self.space.nearest(trial.choice) for trial in known if trial.score < 1))
         for number in range(_JUMPS):
@@ -76,7 +76,7 @@ def _covariance(settings: Sequence[Setting], choices: Sequence[Choice]) -> Array
     distinct = list(dict.fromkeys(settings))
     task = _numbered(settings)
     alike = np.array([[similarity(a, b) for b in distinct] for a in distinct])[np.ix_(task, task)]
-    configs = _same([choice.implementation for choice in choices]).astype(float)
+    configs = _same([choice.label for choice in choices]).astype(float)
     for knob in {knob for choice in choices for knob in choice.config}:
         values = [choice.config.get(knob) for choice in choices]
         sizes = np.array([magnitude(value) for value in values])

@@ -8,12 +8,20 @@ from tensmith.compute.regions import Cut, Region, Span, Tiling
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array, float32, int32
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
-from tensmith.kernels.blocking import register_space, shares
-from tensmith.kernels.contraction import FLOAT_DOT, TALLEST_OPEN, best_tile
+from tensmith.kernels.gemm.blocking import register_space, shares
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Microkernel
+from tensmith.kernels.gemm.tile import FLOAT_DOT
+from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, best_tile
 from tensmith.kernels.output import Output
-from tensmith.kernels.packed.products import UnpackingProduct, dot_for_rounded, round_block, rounded_size, unpacked_once
+from tensmith.kernels.packed.microkernel import (
+    UnpackingMicrokernel,
+    dot_for_rounded,
+    round_block,
+    rounded_size,
+    unpacked_once,
+)
 from tensmith.kernels.packed.weights import Weights, in_panels, words_in_panels
-from tensmith.kernels.product import Left, Product, Results
 from tensmith.kernels.staging import RegionKernel
 from tensmith.loops import expr as e
 from tensmith.loops.builder import loop, otherwise, when
@@ -54,7 +62,7 @@ class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
         blocks = problem.inputs[2].shape[0]
         assert isinstance(blocks, int)
         self.dot, self.blocks = _dot(problem), blocks
-        self.floats = Product(
+        self.floats = Microkernel(
             self.target, FLOAT_DOT, config.rows, config.vectors, blocks * self.op.block, config.depth, 2
         )
 
@@ -131,13 +139,13 @@ class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
         with when(few):
             if e.truth(few) is not False:
                 height = min(floats.rows, _FEW_ROWS) if self.dot == FLOAT_DOT else floats.rows
-                product = UnpackingProduct(self.target, self.dot, height, floats.vectors, weights)
+                micro = UnpackingMicrokernel(self.target, self.dot, height, floats.vectors, weights)
                 by_blocks = replace(left, taps=[(self.blocks, rounded_size(self.dot, self.op.block))])
-                product.multiply(by_blocks, product.right(self.blocks), columns, results, scratch)
+                multiply(micro, by_blocks, micro.right(self.blocks), columns, results, scratch)
         with otherwise():
             if not e.truth(few):
                 distant = replace(left, distant=not self.op.rounds and not scratch.holds(source.base))
-                floats.multiply(distant, unpacked_once(floats, weights, scratch), columns, results, scratch)
+                multiply(floats, distant, unpacked_once(floats, weights, scratch), columns, results, scratch)
 
     def _rounded(self, left: Left, rows: Span, weights: Weights, scratch: Scratch) -> Left:
         """`left` with its rows rounded to 8 bits in scratch, once for all of a thread's tasks on those rows."""

@@ -12,13 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from tensmith import sym
-from tensmith.compute.regions import Region, Span, each_index
+from tensmith.compute.regions import Region, Span, each_index, whole
 from tensmith.compute.tensor import flatten
 from tensmith.dtypes import Array
 from tensmith.kernels.base import Problem, require
 from tensmith.kernels.windowed import halo
 from tensmith.kernels.winograd.transforms import LARGEST, transforms
 from tensmith.loops import expr as e
+from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.windows import Conv, Window
 from tensmith.sym import Dim, Shape
 
@@ -50,7 +51,8 @@ class Geometry:
         self.tile = (height, width)[-len(self.taps) :]
         self.transforms = [transforms(m, r) for m, r in zip(self.tile, self.taps, strict=True)]
         self.positions = math.prod(t.size for t in self.transforms)
-        self.depth = problem.likely(problem.inputs[1].shape[1]) * math.prod(window.strides)
+        self.channels = problem.likely(problem.inputs[1].shape[1])
+        self.depth = self.channels * math.prod(window.strides)
         # The outputs that interleaved tiles cover between them.
         self.blocks = tuple(m * dilation for m, dilation in zip(self.tile, window.dilations, strict=True))
 
@@ -59,6 +61,27 @@ class Geometry:
 
     def output(self, corner: Shape, at: Shape) -> Shape:
         return tuple(c + i * dilation for c, i, dilation in zip(corner, at, self.window.dilations, strict=True))
+
+    def joins_phases(self, lanes: int) -> bool:
+        """With few channels, the phases along a row are adjacent in memory and share a vector."""
+        return self.channels <= lanes // 2
+
+    def input_vectors(self, lanes: int) -> Iterator[tuple[Shape, Dim, Dim, e.Expr | None]]:
+        """Covers all phases and channels: a phase, the offset from its first channel, the depth there, and a mask."""
+        phases, run = list(self.window.strides), self.channels
+        if self.joins_phases(lanes):
+            phases[-1], run = 1, run * phases[-1]
+        with each_index(whole(tuple(phases))) as phase:
+            for start, active in vector_steps(run, lanes):
+                yield phase, start, flatten(phase, phases) * run + start, lane_mask(active, lanes)
+
+    def cells(self, space: Region) -> Region:
+        """What the tiles of these outputs read, in steps of the stride."""
+        axes = zip(space, self.blocks, self.taps, self.window.dilations, strict=True)
+        return tuple(
+            Span(span.start, *(sym.round_up(n, block) + (taps - 1) * dilation for n in (span.size, span.most)))
+            for span, block, taps, dilation in axes
+        )
 
     def needs(self, space: Region) -> Region:
         """Whole tiles: every value in one reaches all its outputs, if only to cancel out."""

@@ -38,12 +38,15 @@ class Transforms:
         return len(self.inputs)
 
     @cached_property
+    def spread(self) -> Array:
+        """[outputs, inputs]: how much of an input's square is rounded on the way to an output, for random weights."""
+        inputs, outputs = (np.square(np.array(matrix, np.float64)) for matrix in (self.inputs, self.outputs))
+        return outputs * np.square(self.weights_array()).mean(1) @ inputs  # type: ignore[no-any-return]
+
+    @property
     def rounding(self) -> float:
         """How much larger its rounding errors are than those of the plain sum, for independent random data."""
-        inputs, weights = (np.square(np.array(m, np.float64)).sum(1) for m in (self.inputs, self.weights_array()))
-        return float(
-            np.sqrt((np.square(np.array(self.outputs, np.float64)) @ (inputs * weights)).max() / len(self.weights[0]))
-        )
+        return math.sqrt(self.spread.sum(1).max())
 
     def weights_array(self) -> Array:
         return np.array(self.weights, np.float64) * np.array(self.scales, np.float64)[:, None]

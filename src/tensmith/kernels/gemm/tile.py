@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 from tensmith import sym
 from tensmith.dtypes import float32, int32
@@ -14,13 +14,9 @@ from tensmith.loops.builder import Pointer, Register, loop, when
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask
 from tensmith.sym import Dim
-from tensmith.target import CACHE_LINE, Dot, Target
+from tensmith.target import CACHE_LINE, Dot
 
 FLOAT_DOT = Dot(float32, float32, float32)
-_FMA_LATENCY = 4  # cycles, with two issued in each
-_L2_BYTES, _PAIRED_L2_BYTES = 28, 36  # that a core can stream in a cycle: most, and those with adders for pairs
-_TALLEST = 14  # more rows than this run out of registers for their addresses
-TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
 
 RightRow = Callable[[Dim], Sequence[Expr]]
 Prefetching = Callable[[Dim, int], None]  # for so many steps of the sum, from this one
@@ -122,45 +118,3 @@ class Tile:
 def repeated(steps: Expr, lanes: int) -> Expr:
     """The left operand's values for one dot step, over and over. A single one spreads by itself."""
     return steps if steps.lanes == 1 else e.shuffle(steps, steps, [lane % steps.lanes for lane in range(lanes)])
-
-
-def fits_registers(target: Target, rows: int, vectors: int, paired: bool = False) -> bool:
-    """The sums, one row of the right operand, a broadcast of the left, and without FMA a product.
-
-    A pair takes two rows, two broadcasts, and the two sums of those that it multiplies.
-    """
-    operands = 2 * vectors + 4 if paired else vectors + 1 + (not target.has_fma)
-    return rows > 0 and vectors > 0 and rows * vectors + operands <= target.registers
-
-
-def tile_shapes(target: Target, tallest: int = _TALLEST, paired: bool = False) -> list[tuple[int, int]]:
-    shapes = ((rows, vectors) for vectors in range(1, 9) for rows in range(1, tallest + 1))
-    return [shape for shape in shapes if fits_registers(target, *shape, paired)]
-
-
-def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int], paired: bool = False) -> float:
-    """For one step of the sum over all of `rows` by `vectors`, in tiles of `shape`."""
-    streamed = _PAIRED_L2_BYTES if paired else _L2_BYTES
-
-    def tile(m: int, n: int) -> float:
-        multiplying = max(m * n / 2, _FMA_LATENCY) * (2 / 3 if paired else 1)
-        bound = max(multiplying, (m + n) / 1.8, n * target.vector_bytes / streamed)
-        return bound + 0.03 * (m + n) if n else 0
-
-    tiles, (panels, last) = -(-rows // shape[0]), divmod(vectors, shape[1])
-    low, taller = divmod(rows, tiles)
-    heights = ((low, tiles - taller), (low + 1, taller))
-    return sum(count * (panels * tile(m, shape[1]) + tile(m, last)) for m, count in heights)
-
-
-@lru_cache(1 << 12)
-def best_tile(
-    target: Target, rows: int, vectors: int, tallest: int = _TALLEST, paired: bool = False
-) -> tuple[int, int]:
-    shapes = [(m, n) for m, n in tile_shapes(target, tallest, paired) if m <= rows and n <= vectors]
-
-    def cost(shape: tuple[int, int]) -> tuple[float, int]:
-        """A narrow last panel also makes tasks uneven."""
-        return step_cycles(target, rows, vectors, shape, paired) * (1.03 if vectors % shape[1] else 1), -shape[0]
-
-    return min(shapes, key=cost)

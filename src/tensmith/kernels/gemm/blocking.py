@@ -1,71 +1,28 @@
 """Defaults and search spaces that the products share."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith.dispatch.workload import Knob
-from tensmith.dtypes import float32
-from tensmith.kernels.base import O, Problem
-from tensmith.kernels.contraction import tile_shapes
+from tensmith.kernels.base import Problem
+from tensmith.kernels.gemm.tile_shapes import tile_shapes
 from tensmith.target import Dot, Target
 
 MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores together
 _TASKS_PER_CORE = 8  # enough for a core that is late or slow to be made up for
 _SMALLEST_TASK = 1 << 16  # multiply-adds
-_PAIRED_ROWS = 64  # the fewest in a task of a paired product
 _ALONE = 1 << 19  # multiply-adds, about 4 µs, that one core does sooner than several can share their data
-_SCALING_STEPS, _MEASURING_CYCLES = 4, 16
-_LONGEST_EXACT_SUM = 1 << 16
 
 
 @dataclass(frozen=True)
-class Precision:
-    """What defaults need to know of the type that a product's operands are multiplied in."""
+class RowBlocking:
+    """How many rows of the left operand a microkernel wants in a task."""
 
-    size: int  # bytes
-    longest_sum: int  # terms in one chain of additions; rounding errors grow with its length
-    scaled: bool = False  # each block of a row is measured before it is converted, and each tap's sums are converted
-
-    def depth_block(self, target: Target, depth: int, taps: int, width: int) -> int:
-        """A block of weights and the one being prefetched leave most of L2 to the left operand."""
-        in_cache = target.l2 // 5 // (self.size * width) // taps
-        most = max(16, min(in_cache, self.longest_sum // (1 if self.scaled else taps)))
-        return 0 if depth <= most else most
-
-    def summing_cycles(self, depth: int) -> float:
-        """For a vector of sums, in units of a float32 step."""
-        return depth * self.size / 4 + self.scaled * _SCALING_STEPS * -(-depth // self.longest_sum)
-
-    def converting_cycles(self, target: Target, depth: int) -> float:
-        """For a row of the left operand."""
-        vectors = -(-depth // target.lanes(float32))
-        if self.scaled:
-            return 2 * vectors + _MEASURING_CYCLES * -(-depth // self.longest_sum)
-        return 0 if self.size == float32.size else vectors + 1
-
-
-PRECISIONS = {"fp32": Precision(4, 256), "bf16": Precision(2, 2048), "int16": Precision(2, 512, scaled=True)}
-FP32 = PRECISIONS["fp32"]
-
-
-def precision_of(problem: Problem[Any], name: str) -> Precision:
-    """That of this name, unless the operands are integers, whose sums are exact at any length."""
-    left = problem.inputs[0].dtype
-    return Precision(left.size, _LONGEST_EXACT_SUM) if left.is_integer else PRECISIONS[name]
-
-
-def sparing_registers(problem: Problem[O], dot: Dot) -> Problem[O]:
-    """For choosing a tile: a dot that leaves the adding to another instruction needs a register, as no FMA does."""
-    fused = dot.accumulates and (dot.intrinsic is not None or dot.total.is_float)
-    return problem if fused else replace(problem, target=replace(problem.target, has_fma=False))
-
-
-def direct_cycles(target: Target, precision: Precision, rows: int, columns: int, depth: int, taps: int) -> float:
-    """An estimate for a whole product, whose weights come from main memory."""
-    summing = taps * precision.summing_cycles(depth) * -(-columns // target.lanes(float32)) / 2
-    computing = rows * (summing + precision.converting_cycles(target, depth)) / target.cores
-    return overlapped(computing, precision.size * taps * depth * columns / MEMORY_BYTES)
+    fewest: int = 1
+    beside_weights: float = 1 / 8  # their share of L2, if all the weights are there too
+    beside_panel: float = 1 / 2  # and if the weights stream past
+    unshared: bool = False  # two threads should not take the same rows, since both would convert them
 
 
 @dataclass(frozen=True)
@@ -78,7 +35,7 @@ class Split:
 
 
 def split_product(
-    target: Target, rows: int, columns: int, depth: int, taps: int, tile: tuple[int, int], size: int, paired: bool
+    target: Target, rows: int, columns: int, depth: int, taps: int, tile: tuple[int, int], size: int, wants: RowBlocking
 ) -> Split:
     """Each core keeps the smaller operand whole and takes its share of the larger. `tile` is in elements of `size`."""
     left, right = size * rows * depth, size * columns * depth * taps
@@ -87,14 +44,13 @@ def split_product(
     tasks = max(1, min(target.cores * _TASKS_PER_CORE, rows * columns * depth * taps // _SMALLEST_TASK))
     by_rows = right <= 2 * left + 4 * rows * columns and rows >= tile[0] * target.cores
     if by_rows and right <= target.l2 // 3:
-        if paired:  # it reads weights 1.5 times as fast, so each fetch from L2 must serve more rows
-            tasks = min(tasks, target.cores * max(1, rows // (_PAIRED_ROWS * target.cores)))
-        in_cache = max(tile[0], target.l2 // (3 if paired else 8) // (4 * depth))
+        tasks = min(tasks, target.cores * max(1, rows // (wants.fewest * target.cores)))
+        in_cache = max(tile[0], int(target.l2 * wants.beside_weights) // (4 * depth))
         return Split(min(in_cache, max(tile[0], -(-rows // tasks))), columns, True)
-    blocks = -(-left // int(target.l2 * (0.8 if paired else 0.5)))
+    blocks = -(-left // int(target.l2 * wants.beside_panel))
     panels = -(-columns // tile[1])
     uneven = panels % target.cores != 0 and panels < 4 * target.cores
-    if by_rows or uneven or (paired and blocks > 1):  # two threads that share a block would both convert it
+    if by_rows or uneven or (wants.unshared and blocks > 1):
         blocks = -(-blocks // target.cores) * target.cores
     idle = -(-target.cores // panels) if tasks >= target.cores else 1  # too few panels to go round
     blocks = min(blocks, max(min(idle, rows), rows // (2 * tile[0])))

@@ -1,20 +1,20 @@
-"""Products whose float32 operands are narrowed first: the weights while compiling, and the left one a row at a time."""
+"""Operands scaled to whole numbers of 16 bits, whose products are summed exactly."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from tensmith import sym
-from tensmith.dtypes import Array, bfloat16, float32, int16, int32
-from tensmith.kernels.base import Operands, Scratch, require
-from tensmith.kernels.contraction import FLOAT_DOT, Tile
-from tensmith.kernels.converting import ConvertingProduct
-from tensmith.kernels.product import Product, Right
+from tensmith.dtypes import Array, float32, int16, int32
+from tensmith.kernels.base import require
+from tensmith.kernels.gemm.microkernels.base import Gemm
+from tensmith.kernels.gemm.microkernels.sixteen_bit import SixteenBitMicrokernel
+from tensmith.kernels.gemm.tile import FLOAT_DOT, Tile
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop, when
 from tensmith.loops.expr import Expr
-from tensmith.loops.vectors import across_lanes, lane_mask, vector_steps
+from tensmith.loops.vectors import across_lanes
 from tensmith.sym import Dim
 from tensmith.target import Dot, Target
 
@@ -23,74 +23,33 @@ from tensmith.target import Dot, Target
 _ROW_LENGTH, _COLUMN_LENGTH, _LONGEST_BLOCK = 31400.0, 65000.0, 1 << 16
 _FEWEST_SQUARES, _MOST_SQUARES, _RESCALE = 2.0**-80, 2.0**100, 2.0**70
 _ROUNDER = 1.5 * 2.0**23  # added to a small float, it leaves the nearest integer in the low bits
+_SCALING_STEPS = 4  # what scaling a block's sums costs, in steps of a float32 sum
+_MEASURING_CYCLES = 16  # for each block of a row
 
 
-class NarrowProduct(ConvertingProduct):
-    """The tiles and blocks of `plain` on another dot. Packed weights are counted in float32 words, as theirs are."""
-
-    def __init__(self, target: Target, dot: Dot, plain: Product) -> None:
-        assert isinstance(plain.depth, int) and isinstance(plain.block, int)
-        depth = plain.depth + -plain.depth % dot.depth
-        super().__init__(target, dot, plain.rows, plain.vectors, depth, plain.block * (plain.blocks != 1), plain.unroll)
-        self.length = plain.depth
-
-    @property
-    def row_size(self) -> Dim:
-        """Of a narrowed row, which is written in whole vectors."""
-        return sym.round_up(self.depth, 2 * self.lanes) + 2 * self.lanes
-
-    def narrow(self, row: Pointer, into: Pointer) -> None:
-        raise NotImplementedError
-
-    def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Callable[[Pointer, Pointer], None]:
-        return self.narrow
-
-    def _words(self, weights: Array) -> Array:
-        """[..., steps, width, 2] of float32 -> [..., steps, width, 2] of 16 bits"""
-        raise NotImplementedError
-
-    def pack(self, weights: Array) -> Array:
-        return self._words(super().pack(weights)).view(np.float32)[..., 0]
-
-    def packed_size(self, taps: int, columns: Dim) -> Dim:
-        return super().packed_size(taps, columns) // self.dot.depth
-
-    def packed(self, weights: Pointer, taps: int, streamed: bool) -> Right:
-        return super().packed(weights.of(self.dot.right), taps, streamed)
-
-    def _pairs(self, row: Pointer, count: Dim) -> Iterator[tuple[Dim, Expr, Expr]]:
-        """Two vectors at a time, which fill one when they are narrowed. Zeros follow the last element."""
-        for start, active in vector_steps(count, 2 * self.lanes):
-            low, high = (self._vector(row + start + skip, active - skip) for skip in (0, self.lanes))
-            yield start, low, high
-
-    def _vector(self, first: Pointer, active: Dim) -> Expr:
-        if sym.at_most(active, 0):
-            return e.const(0, float32, self.lanes)
-        return first.load(self.lanes, lane_mask(active, self.lanes))
-
-
-class Bfloat16Product(NarrowProduct):
-    def narrow(self, row: Pointer, into: Pointer) -> None:
-        assert self.dot.narrows
-        for start, low, high in self._pairs(row, self.length):
-            (into + start).store(e.intrinsic(self.dot.narrows, bfloat16, 2 * self.lanes, high, low))
-
-    def _words(self, weights: Array) -> Array:
-        return weights.astype(bfloat16.numpy, order="C")
-
-
-class Int16Product(NarrowProduct):
+class Int16Microkernel(SixteenBitMicrokernel):
     """Each block of a row, and of a column, is scaled on its own to a length at which no sum can overflow.
 
     A column's scale is one more step after its block, and a row's scales follow the row. The scale of a block that
     holds a NaN or an infinity is NaN.
     """
 
-    def __init__(self, target: Target, dot: Dot, plain: Product) -> None:
-        super().__init__(target, dot, plain)
+    name = precision = "int16"
+    sums_taps_apart, longest_block = True, 512
+
+    def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
+        super().__init__(target, dot, rows, vectors, depth, block, unroll)
         require(sym.at_most(self.block, _LONGEST_BLOCK), f"a block of the sum is at most {_LONGEST_BLOCK} long")
         self.totals, self.segment = FLOAT_DOT, self.block + dot.depth
+
+    @classmethod
+    def summing_cycles(cls, gemm: Gemm) -> float:
+        return super().summing_cycles(gemm) + _SCALING_STEPS * -(-gemm.depth // cls.longest_block)
+
+    @classmethod
+    def converting_cycles(cls, gemm: Gemm) -> float:
+        vectors, blocks = -(-gemm.depth // gemm.target.lanes(float32)), -(-gemm.depth // cls.longest_block)
+        return 2 * vectors + _MEASURING_CYCLES * blocks
 
     @property
     def row_size(self) -> Dim:
@@ -112,7 +71,7 @@ class Int16Product(NarrowProduct):
             words[index][..., -1, :, :] = scales[..., None].view(np.int16)
         return words
 
-    def narrow(self, row: Pointer, into: Pointer) -> None:
+    def _convert(self, row: Pointer, into: Pointer) -> None:
         with loop(self.blocks) as block:
             start = block * self.block
             count = sym.minimum(self.length - start, self.block)

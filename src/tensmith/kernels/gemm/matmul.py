@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from tensmith import sym
 from tensmith.compute.regions import Cut, Region, Span, Tiling, each_index
@@ -11,19 +10,13 @@ from tensmith.compute.tensor import Tensor, flatten
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import Array
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
-from tensmith.kernels.blocking import (
-    Split,
-    dot_for,
-    precision_of,
-    register_space,
-    shares,
-    sparing_registers,
-    split_product,
-)
-from tensmith.kernels.contraction import TALLEST_OPEN, best_tile
+from tensmith.kernels.gemm.blocking import Split, dot_for, register_space, shares, split_product
+from tensmith.kernels.gemm.kernel import GemmKernel, Kind
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Gemm, Microkernel
+from tensmith.kernels.gemm.packing import Right, fetched, prepacked, staged
+from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, best_tile
 from tensmith.kernels.output import Output
-from tensmith.kernels.product import Left, Product, Results, Right
-from tensmith.kernels.staging import RegionKernel
 from tensmith.ops.broadcast import broadcast_index
 from tensmith.ops.products import Matmul
 from tensmith.sym import Shape
@@ -43,19 +36,16 @@ class MatmulConfig:
     task_rows: int
     task_columns: int
     by_rows: bool  # what the threads divide
+    microkernel: str = Microkernel.name
 
 
-class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
+class MatmulKernel(GemmKernel[Matmul, MatmulConfig]):
     name, runs = "matmul", Matmul
-    paired: ClassVar[bool] = False
 
     def __init__(self, problem: Problem[Matmul], config: MatmulConfig) -> None:
         super().__init__(problem, config)
         require(config.task_rows > 0 and config.task_columns > 0, "a task needs rows and columns")
-        depth = problem.inputs[1].shape[-2]
-        self.product = Product(
-            self.target, dot_for(problem), config.rows, config.vectors, depth, config.depth, config.unroll
-        )
+        self._set_microkernel(problem.inputs[1].shape[-2], config.depth)
 
     @classmethod
     def accepts(cls, problem: Problem[Matmul]) -> bool:
@@ -71,11 +61,19 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         interleaves_once = rows == 1 and not problem.constant[1] and dot_for(problem).depth > 1
         return -1 if interleaves_once or (isinstance(columns, int) and columns <= 2) else 1
 
-    @staticmethod
-    def _sizes(problem: Problem[Matmul]) -> tuple[int, int, int, int]:
-        """Likely rows, columns, depth and lanes."""
-        rows, columns, depth = map(problem.likely, (*problem.output.shape[-2:], problem.inputs[1].shape[-2]))
-        return rows, columns, depth, problem.target.lanes(problem.output.dtype)
+    @classmethod
+    def gemm(cls, problem: Problem[Matmul]) -> Gemm:
+        (*batch, rows, columns), weights = problem.output.shape, problem.inputs[1]
+        return Gemm(
+            problem.target,
+            dot_for(problem),
+            problem.likely(rows),
+            problem.likely(columns),
+            problem.likely(weights.shape[-2]),
+            batch=problem.likely(sym.product(batch)),
+            prepacked=problem.is_float32 and problem.constant[1],
+            one_matrix=weights.rank == 2,
+        )
 
     @staticmethod
     def _stays_packed(problem: Problem[Matmul], columns: int) -> bool:
@@ -84,32 +82,38 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         return columns * problem.likely(right.shape[-2]) * right.dtype.size <= problem.target.l2 // 3
 
     @classmethod
-    def default(cls, problem: Problem[Matmul]) -> MatmulConfig:
-        problem = sparing_registers(problem, dot_for(problem))
-        target, (rows, columns, depth, lanes) = problem.target, cls._sizes(problem)
+    def default_for(cls, problem: Problem[Matmul], kind: Kind) -> MatmulConfig:
+        target, gemm = problem.target, cls.gemm(problem)
+        rows, columns, depth, lanes = gemm.rows, gemm.columns, gemm.depth, kind.lanes_for(target, kind.dot_for(gemm))
         if isinstance(problem.output.shape[-2], int):
-            height, vectors = best_tile(target, rows, -(-columns // lanes), paired=cls.paired)
+            height, vectors = best_tile(target, rows, -(-columns // lanes), step=kind.step(gemm))
         else:
             rows = max(rows, 16 * TALLEST_OPEN)
-            height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN, cls.paired)
-        precision = precision_of(problem, cls.precision)
-        split = split_product(target, rows, columns, depth, 1, (height, vectors * lanes), precision.size, cls.paired)
-        if problem.likely(sym.product(problem.output.shape[:-2])) >= 2 * target.cores:
+            height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN, kind.step(gemm))
+        tile, size = (height, vectors * lanes), kind.operand_size(gemm)
+        split = split_product(target, rows, columns, depth, 1, tile, size, kind.row_blocking)
+        if gemm.batch >= 2 * target.cores:
             split = Split(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
         elif not problem.constant[1] and (split.columns < columns or not cls._stays_packed(problem, columns)):
             split = replace(split, rows=max(split.rows, min(_REPAY_PACKING, -(-rows // target.cores))))
         elif depth <= _SHALLOW and split.columns >= _LONG_ROW:  # storing is the cost, and is quickest row after row
             split = replace(split, rows=height)
-        block = precision.depth_block(target, depth, 1, vectors * lanes)
+        block, unroll = kind.default_block(gemm, vectors), kind.default_unroll or 2
         prefetch = problem.constant[1] or rows > _FEW_ROWS
-        return MatmulConfig(height, vectors, block, 2, prefetch, split.rows, split.columns, split.by_rows)
+        by_rows = split.by_rows or kind.converts_rows  # tasks that share converted rows then follow one another
+        return MatmulConfig(height, vectors, block, unroll, prefetch, split.rows, split.columns, by_rows, kind.name)
+
+    @classmethod
+    def relative_cycles(cls, problem: Problem[Matmul], kind: Kind) -> float:
+        config = cls.default_for(problem, kind)
+        return kind.relative_cycles(cls.gemm(problem), (config.rows, config.vectors), config.task_rows)
 
     @classmethod
     def space(cls, problem: Problem[Matmul]) -> Space:
-        (rows, columns, depth, lanes), default = cls._sizes(problem), cls.default(problem)
-        return register_space(problem.target, max(rows, default.rows), -(-columns // lanes), depth) | {
-            "task_rows": shares(rows, 1, [default.task_rows]),
-            "task_columns": shares(columns, lanes, [default.task_columns]),
+        gemm, default, lanes = cls.gemm(problem), cls.default(problem), problem.target.lanes(problem.output.dtype)
+        return register_space(problem.target, max(gemm.rows, default.rows), -(-gemm.columns // lanes), gemm.depth) | {
+            "task_rows": shares(gemm.rows, 1, [default.task_rows]),
+            "task_columns": shares(gemm.columns, lanes, [default.task_columns]),
             "by_rows": [False, True],
         }
 
@@ -117,11 +121,11 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         return Layout.row_major(self.problem.output.rank)
 
     def packing(self) -> Mapping[int, Callable[[Array], Array]]:
-        return {1: lambda weights: self.product.pack(weights[..., None, :, :])} if self.problem.constant[1] else {}
+        return {1: lambda weights: self.micro.pack(weights[..., None, :, :])} if self.problem.constant[1] else {}
 
     def tiling(self) -> Tiling:
         batch = self.problem.output.rank - 2
-        cuts = (*[Cut(1)] * batch, Cut(self.config.task_rows), Cut(self.config.task_columns, self.product.width))
+        cuts = (*[Cut(1)] * batch, Cut(self.config.task_rows), Cut(self.config.task_columns, self.micro.width))
         return Tiling(cuts, (*range(batch), *((batch, batch + 1) if self.config.by_rows else (batch + 1, batch))))
 
     def _batch_index(self, index: Shape, operand: int) -> Shape:
@@ -136,7 +140,8 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         return (*(Span(a, b - a + 1, 1 if a == b else span.most) for a, b, span in spans), rows, depth)
 
     def reads(self, source: View) -> bool:
-        return source.is_dense_along(-1) or (self.product.dot.depth == 1 and source.stride(-1) is not None)
+        one_at_a_time = self.micro.dot.depth == 1 and not self.micro.converts_rows
+        return source.is_dense_along(-1) or (one_at_a_time and source.stride(-1) is not None)
 
     def staging_layout(self, source: View | None, shape: Shape) -> Layout:
         return spaced_rows(Layout.row_major(len(shape)), shape, self.problem.inputs[0].dtype)
@@ -145,8 +150,11 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
         *batches, rows, columns = region
         if self._sums_along_lanes(operands):
             result = self.op.tensor(self.problem.output, source.tensor(), operands.inputs[1])
-            fill(output.epilogue(result), output.view, region, self.product.lanes)
+            fill(output.epilogue(result), output.view, region, self.micro.lanes)
             return
+        if self.micro.converts_rows:
+            needed = self.needs(region)
+            source = self._converted(needed, source, len(needed) - 1, [1] * len(needed), operands, scratch)
         with each_index(batches) as batch:
             at = self._batch_index(batch, 0)
             step = source.stride(-1) or 0
@@ -159,27 +167,25 @@ class MatmulKernel(RegionKernel[Matmul, MatmulConfig]):
             )
             results = Results.into(output, lambda _, row, column: (*batch, rows.start + row, column), -1, scratch)
             right = self._right(operands, self._batch_index(batch, 1), columns, scratch)
-            self.product.multiply(left, right, columns, results, scratch)
+            multiply(self.micro, left, right, columns, results, scratch)
 
     def _sums_along_lanes(self, operands: Operands) -> bool:
         """For very few rows, long sums over a transposed operand are best taken as the generic schedule would."""
-        rows, _, depth, lanes = self._sizes(self.problem)
-        few = (
-            not self.problem.constant[1] and not self.config.prefetch and rows <= _FEW_ROWS // 2 and depth >= 4 * lanes
-        )
+        gemm, in_place = self.gemm(self.problem), not self.problem.constant[1] and not self.config.prefetch
+        few = in_place and gemm.rows <= _FEW_ROWS // 2 and gemm.depth >= 4 * self.micro.lanes
         view = View.behind(operands.inputs[1]) if few else None
         return view is not None and view.is_dense_along(-2) and not view.is_dense_along(-1)
 
     def _right(self, operands: Operands, batch: Shape, columns: Span, scratch: Scratch) -> Right:
-        product, tensor = self.product, operands.inputs[1]
+        micro, tensor = self.micro, operands.inputs[1]
         if self.problem.constant[1]:
-            start = flatten(batch, tensor.shape[:-2]) * product.packed_size(1, tensor.shape[-1])
-            return product.packed(operands.packed[1] + start, 1, self.config.prefetch)
-        view = View.behind(tensor) if product.dot.depth == 1 else None
+            start = flatten(batch, tensor.shape[:-2]) * micro.packed_size(1, tensor.shape[-1])
+            return prepacked(micro, operands.packed[1] + start, 1, self.config.prefetch)
+        view = View.behind(tensor) if micro.dot.depth == 1 else None
         if view and view.is_dense_along(-1) and (step := view.stride(-2)) is not None and not self.config.prefetch:
-            return Right(lambda column, block, _: view.at(*batch, block * product.block, column), step, masked=True)
+            return Right(lambda column, block, _: view.at(*batch, block * micro.block, column), step, masked=True)
         matrix = Tensor((1, *tensor.shape[-2:]), tensor.dtype, lambda index: tensor[(*batch, *index[1:])])
-        has_next = self._sizes(self.problem)[0] > self.config.task_rows
+        has_next = self.gemm(self.problem).rows > self.config.task_rows
         if has_next and self._stays_packed(self.problem, self.problem.likely(columns.most)):
-            return product.staged(matrix, columns, scratch, *batch)
-        return product.fetched(matrix, scratch)
+            return staged(micro, matrix, columns, scratch, *batch)
+        return fetched(micro, matrix, scratch)

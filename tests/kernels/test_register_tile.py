@@ -49,7 +49,7 @@ def excited_on_halves(x, scale, weights):
         replace(get_target("x86-64"), cores=1, l2=5 * 4 * 6 * 32),
     )
     plan = make_plan(graph, target)
-    assert [group.choice.implementation for group in plan.groups()] == ["conv_halves"]
+    assert [group.choice.label for group in plan.groups()] == ["conv_half_vector"]
     return run_guarded(compiler.build(graph, plan), {"x": x, "scale": scale})[0]
 
 

@@ -1,4 +1,4 @@
-"""The shared product over packed weights. Each block of codes is one of its taps, summed on its own and then scaled."""
+"""The microkernel for packed weights. Each block of codes is one of its taps, summed on its own and then scaled."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,10 @@ from tensmith import sym
 from tensmith.compute.regions import Span
 from tensmith.dtypes import float32, int8, int16, int32, uint8
 from tensmith.kernels.base import Scratch
-from tensmith.kernels.contraction import FLOAT_DOT, Tile
+from tensmith.kernels.gemm.microkernels import Microkernel
+from tensmith.kernels.gemm.packing import Right
+from tensmith.kernels.gemm.tile import FLOAT_DOT, Tile
 from tensmith.kernels.packed.weights import Weights, bias_for, order_for
-from tensmith.kernels.product import Product, Right
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
 from tensmith.loops.expr import Expr
@@ -31,8 +32,10 @@ def dot_for_rounded(target: Target) -> Dot:
     return FLOAT_DOT
 
 
-class UnpackingProduct(Product):
-    """A product that unpacks in registers, anew for every tile. An integer dot's rows come from `round_block`."""
+class UnpackingMicrokernel(Microkernel):
+    """It unpacks in registers, anew for every tile. An integer dot's rows come from `round_block`."""
+
+    name, sums_taps_apart = "weight_only", True
 
     def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, weights: Weights) -> None:
         block = weights.op.block
@@ -108,19 +111,19 @@ def round_block(dot: Dot, weights: Weights, source: Pointer, into: Pointer) -> N
         after[0], after[1] = step, across_lanes("add", total.get()) * factor
 
 
-def unpacked_once(product: Product, weights: Weights, scratch: Scratch) -> Right:
+def unpacked_once(micro: Microkernel, weights: Weights, scratch: Scratch) -> Right:
     """For many rows: each block of a float product's sum is unpacked into scratch, and all tiles read it there."""
-    panel, size = scratch.take(float32, product.block * product.width), weights.op.block
+    panel, size = scratch.take(float32, micro.block * micro.width), weights.op.block
 
     def fetch(columns: Span, block: Dim) -> None:
-        first = block * product.block
-        with loop(sym.minimum(product.depth - first, product.block) // GRANULE) as i:
+        first = block * micro.block
+        with loop(sym.minimum(micro.depth - first, micro.block) // GRANULE) as i:
             granule = first // GRANULE + i
-            number = columns.start // product.width * (product.depth // size) + granule // (size // GRANULE)
-            for n in range(product.vectors):
+            number = columns.start // micro.width * (micro.depth // size) + granule // (size // GRANULE)
+            for n in range(micro.vectors):
                 scale = weights.scale(number, n)
                 levels = [weights.levels(number, granule % (size // GRANULE) * GRANULE + k, n) for k in range(GRANULE)]
                 for k, level in enumerate(levels):
-                    (panel + (i * GRANULE + k) * product.width + n * product.lanes).store(level * scale)
+                    (panel + (i * GRANULE + k) * micro.width + n * micro.lanes).store(level * scale)
 
-    return Right(lambda *_: panel, product.width, fetch=fetch)
+    return Right(lambda *_: panel, micro.width, fetch=fetch)

@@ -1,0 +1,29 @@
+"""Today's choices for those that logs from earlier releases name."""
+
+from dataclasses import replace
+
+from tensmith.dispatch.workload import Choice
+
+# Kernels that had no knob for their microkernel, since each microkernel had kernels of its own.
+_MICROKERNELS = {
+    "matmul": ("matmul", "plain"),
+    "matmul_paired": ("matmul", "paired"),
+    "matmul_int16": ("matmul", "int16"),
+    "matmul_bf16": ("matmul", "bf16"),
+    "conv": ("conv", "plain"),
+    "conv_paired": ("conv", "paired"),
+    "conv_halves": ("conv", "half_vector"),
+    "conv_int16": ("conv", "int16"),
+    "conv_bf16": ("conv", "bf16"),
+    "winograd": ("winograd", "plain"),
+    "winograd_int16": ("winograd", "int16"),
+}
+_THEIR_KNOBS = {"rows", "vectors", "unroll", "prefetch"}  # a user's implementation may have one of those names
+
+
+def current(choice: Choice) -> Choice:
+    if choice.implementation not in _MICROKERNELS or not choice.config.keys() >= _THEIR_KNOBS:
+        return choice
+    implementation, microkernel = _MICROKERNELS[choice.implementation]
+    config = {**choice.config, "microkernel": choice.config.get("microkernel", microkernel)}
+    return replace(choice, implementation=implementation, config=config)

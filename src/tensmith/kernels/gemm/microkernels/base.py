@@ -1,0 +1,195 @@
+"""What a microkernel provides. The base class is the plain one: a dot instruction on the operands as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.compute.lower import read
+from tensmith.compute.tensor import Tensor
+from tensmith.dtypes import Array, float32
+from tensmith.kernels.base import Operands, Scratch, require
+from tensmith.kernels.gemm.blocking import MEMORY_BYTES, RowBlocking, overlapped
+from tensmith.kernels.gemm.tile import Tile
+from tensmith.kernels.gemm.tile_shapes import Step, fits_registers
+from tensmith.kernels.long_sums import LONGEST_CHAIN
+from tensmith.loops.builder import Pointer
+from tensmith.loops.expr import Expr, select
+from tensmith.loops.vectors import lane_mask
+from tensmith.sym import Dim
+from tensmith.target import Dot, Target
+
+Converter = Callable[[Pointer, Pointer], None]  # from a row of the left operand, into its place in scratch
+
+BLOCK_GRANULE = 16
+_LONGEST_EXACT_SUM = 1 << 16
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A product as microkernels see it: [rows, taps * depth] by [taps * depth, columns], at its likely sizes."""
+
+    target: Target
+    dot: Dot  # for the operands' own types
+    rows: int
+    columns: int
+    depth: int
+    taps: int = 1
+    batch: int = 1  # of such products
+    reuse: float = 1  # how many taps read each row of the left operand
+    prepacked: bool = False  # all is float32, and the right operand is known while compiling
+    one_matrix: bool = True  # the right operand is the same for all rows
+    reads_image: bool = False  # a first layer, whose error every later one inherits
+
+
+class Microkernel:
+    """The innermost loop of a product: a register tile, the form of its operands, and what those cost.
+
+    The class methods describe it to a kernel that is choosing. An instance has a tile of `rows` by `vectors`, and
+    sums `depth` terms for each tap in blocks of at most `block`, or all at once if that is 0.
+    """
+
+    name: ClassVar[str] = "plain"
+    precision: ClassVar[str] = "fp32"  # in which it multiplies float32 operands
+    converts_rows: ClassVar[bool] = False  # see `converter`
+    scales_rows: ClassVar[bool] = False  # its converter applies `Operands.scale` at no cost
+    sums_taps_apart: ClassVar[bool] = False  # see `summing`
+    longest_block: ClassVar[int] = 256  # terms in one chain of additions, by default
+    default_unroll: ClassVar[int | None] = None  # None leaves it to the kernel
+    pays_below: ClassVar[float] = 1  # of the plain one's estimated cycles
+    row_blocking: ClassVar[RowBlocking] = RowBlocking()
+
+    def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
+        require(fits_registers(target, rows, vectors), f"{rows} rows of {vectors} vectors do not fit in the registers")
+        require(block >= 0 and 0 < unroll <= 16, "the block cannot be negative, and unrolling is from 1 to 16")
+        self.dot, self.rows, self.vectors, self.depth, self.unroll = dot, rows, vectors, depth, unroll
+        self.lanes = self.lanes_for(target, dot)
+        self.width = vectors * self.lanes
+        self.block, self.blocks = _blocks(depth, block, dot)
+        self.totals = dot  # of the tile that gathers the blocks and taps
+        self.segment = self.block  # elements of a packed column for each block and tap
+
+    @classmethod
+    def accepts(cls, gemm: Gemm) -> bool:
+        return True
+
+    @classmethod
+    def may_be_default(cls, gemm: Gemm) -> bool:
+        """Whether its estimate can be trusted without measuring."""
+        return True
+
+    @classmethod
+    def dot_for(cls, gemm: Gemm) -> Dot:
+        return gemm.dot
+
+    @classmethod
+    def lanes_for(cls, target: Target, dot: Dot) -> int:
+        """The columns in one vector."""
+        return target.lanes(dot.total)
+
+    @classmethod
+    def step(cls, gemm: Gemm) -> Step:
+        """A dot that leaves the adding to another instruction needs a register for its product."""
+        dot = cls.dot_for(gemm)
+        adds = dot.accumulates and (dot.intrinsic is not None or dot.total.is_float)
+        return Step(spare_registers=1 if adds else 2)
+
+    @classmethod
+    def operand_size(cls, gemm: Gemm) -> int:
+        """The bytes that defaults allow for an element."""
+        left = cls.dot_for(gemm).left
+        return left.size if left.is_integer or cls.converts_rows else float32.size
+
+    @classmethod
+    def default_block(cls, gemm: Gemm, vectors: int) -> int:
+        """A block of weights and the one being prefetched leave most of L2 to the left operand."""
+        width = vectors * cls.lanes_for(gemm.target, cls.dot_for(gemm))
+        in_cache = gemm.target.l2 // 5 // (cls.operand_size(gemm) * width) // gemm.taps
+        longest = _LONGEST_EXACT_SUM if gemm.dot.left.is_integer else cls.longest_block
+        most = max(BLOCK_GRANULE, min(in_cache, longest // (1 if cls.sums_taps_apart else gemm.taps)))
+        return 0 if gemm.depth <= most else most
+
+    @classmethod
+    def accurate_block(cls, gemm: Gemm, block: int) -> int:
+        """The block that a config asks for, or a shorter one if that would round too much."""
+        if cls.precision != Microkernel.precision or cls.dot_for(gemm).total != float32:
+            return block
+        granules = LONGEST_CHAIN // BLOCK_GRANULE // (1 if cls.sums_taps_apart else gemm.taps)
+        most = max(granules, 1) * BLOCK_GRANULE
+        return min(block, most) if block else most
+
+    @classmethod
+    def summing_cycles(cls, gemm: Gemm) -> float:
+        """For a vector of sums at one tap, in units of a float32 step."""
+        return gemm.depth * cls.operand_size(gemm) / float32.size
+
+    @classmethod
+    def converting_cycles(cls, gemm: Gemm) -> float:
+        """For a row of the left operand."""
+        return 0
+
+    @classmethod
+    def cycles(cls, gemm: Gemm) -> float:
+        """An estimate for the whole product, whose weights come from main memory."""
+        target = gemm.target
+        summing = gemm.taps * cls.summing_cycles(gemm) * -(-gemm.columns // target.lanes(float32)) / 2
+        computing = gemm.batch * gemm.rows * (summing + cls.converting_cycles(gemm)) / target.cores
+        return overlapped(computing, cls.operand_size(gemm) * gemm.taps * gemm.depth * gemm.columns / MEMORY_BYTES)
+
+    @classmethod
+    def relative_cycles(cls, gemm: Gemm, tile: tuple[int, int], task_rows: int) -> float:
+        """Its estimated cycles with this register tile and these tasks, over the plain microkernel's."""
+        return cls.cycles(gemm) / Microkernel.cycles(gemm)
+
+    def pack(self, weights: Array) -> Array:
+        """[..., taps, depth, columns] -> [..., panels, blocks, taps, steps, width, the values of one dot step]"""
+        *batch, taps, depth, columns = weights.shape
+        assert isinstance(self.block, int) and isinstance(self.blocks, int)
+        spare = (self.blocks * self.block - depth, -columns % self.width)
+        if any(spare):
+            weights = np.pad(weights, [*[(0, 0)] * (len(batch) + 1), *((0, n) for n in spare)])
+        steps, panels = self.block // self.dot.depth, -(-columns // self.width)
+        split = weights.reshape(*batch, taps, self.blocks, steps, self.dot.depth, panels, self.width)
+        return np.moveaxis(split, [-2, -5, -6, -4, -1, -3], range(-6, 0))
+
+    def packed_size(self, taps: int, columns: Dim) -> Dim:
+        """The elements that `pack` gives for one matrix."""
+        return sym.round_up(columns, self.width) * self.blocks * taps * self.segment
+
+    def panels(self, packed: Pointer) -> Pointer:
+        """Where the first panel starts, in what `pack` gave."""
+        return packed
+
+    @property
+    def row_size(self) -> Dim:
+        """The elements that a converted row takes in scratch."""
+        raise NotImplementedError
+
+    def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Converter:
+        """For one that needs each row in a form of its own. `image` selects the operands' scale, if there is one."""
+        raise NotImplementedError
+
+    @contextmanager
+    def summing(self, tile: Tile, rows: Sequence[Pointer], block: Dim, weights: Pointer) -> Iterator[Tile]:
+        """The tile in which to sum one block at one tap, so that it ends up in `tile`."""
+        yield tile
+
+
+def scale_vector(scale: Tensor, image: Dim, first: Dim, lanes: int, active: Dim) -> Expr:
+    """From `scale[image, first]` onwards, and zero past the end, where an infinity would make NaN of the padding."""
+    factors, mask = read(scale, (image, first), 1, lanes, active), lane_mask(active, lanes)
+    return factors if mask is None else select(mask, factors, 0)
+
+
+def _blocks(depth: Dim, most: int, dot: Dot) -> tuple[Dim, Dim]:
+    """The length and the number of the blocks of a sum, as even as they can be."""
+    if not most or sym.at_most(depth, most):
+        return sym.round_up(depth, dot.depth), 1
+    even = sym.ceil_div(depth, sym.ceil_div(depth, most)) if isinstance(depth, int) else most
+    block = sym.round_up(even, BLOCK_GRANULE)
+    return block, sym.maximum(sym.ceil_div(depth, block), 1)

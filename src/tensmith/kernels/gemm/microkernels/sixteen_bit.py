@@ -1,0 +1,82 @@
+"""What the 16-bit microkernels share. They convert the weights while compiling, and the left operand a row at a time.
+
+Stored tensors stay float32, so layers of different precisions mix freely.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.dtypes import Array, float32
+from tensmith.kernels.base import Operands, Scratch
+from tensmith.kernels.gemm.microkernels.base import Converter, Gemm, Microkernel
+from tensmith.loops import expr as e
+from tensmith.loops.builder import Pointer
+from tensmith.loops.expr import Expr
+from tensmith.loops.vectors import lane_mask, vector_steps
+from tensmith.sym import Dim
+from tensmith.target import Dot, Target
+
+
+class SixteenBitMicrokernel(Microkernel):
+    """Its packed weights are counted in float32 words, as the plain one's are."""
+
+    converts_rows = True
+    pays_below = 0.9  # float32 is more exact
+
+    def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
+        assert isinstance(depth, int)
+        super().__init__(target, dot, rows, vectors, depth + -depth % dot.depth, block, unroll)
+        self.length = depth
+
+    @classmethod
+    def accepts(cls, gemm: Gemm) -> bool:
+        allowed = cls.precision in gemm.target.precisions and gemm.target.narrow_dot(cls.precision) is not None
+        return allowed and gemm.prepacked
+
+    @classmethod
+    def may_be_default(cls, gemm: Gemm) -> bool:
+        """Only in the precision that was asked for first. A first layer has too few channels to gain much."""
+        return cls.precision == gemm.target.precisions[0] and not gemm.reads_image
+
+    @classmethod
+    def dot_for(cls, gemm: Gemm) -> Dot:
+        dot = gemm.target.narrow_dot(cls.precision)
+        assert dot is not None
+        return dot
+
+    @property
+    def row_size(self) -> Dim:
+        """A row is written in whole vectors."""
+        return sym.round_up(self.depth, 2 * self.lanes) + 2 * self.lanes
+
+    def converter(self, operands: Operands, image: Dim, scratch: Scratch) -> Converter:
+        return self._convert
+
+    def _convert(self, row: Pointer, into: Pointer) -> None:
+        raise NotImplementedError
+
+    def _words(self, weights: Array) -> Array:
+        """[..., steps, width, 2] of float32 -> [..., steps, width, 2] of 16 bits"""
+        raise NotImplementedError
+
+    def pack(self, weights: Array) -> Array:
+        return self._words(super().pack(weights)).view(np.float32)[..., 0]
+
+    def packed_size(self, taps: int, columns: Dim) -> Dim:
+        return super().packed_size(taps, columns) // self.dot.depth
+
+    def panels(self, packed: Pointer) -> Pointer:
+        return packed.of(self.dot.right)
+
+    def _pairs(self, row: Pointer, count: Dim) -> Iterator[tuple[Dim, Expr, Expr]]:
+        """Two vectors at a time, which fill one when they are converted. Zeros follow the last element."""
+        for start, active in vector_steps(count, 2 * self.lanes):
+            low, high = (self._vector(row + start + skip, active - skip) for skip in (0, self.lanes))
+            yield start, low, high
+
+    def _vector(self, first: Pointer, active: Dim) -> Expr:
+        if sym.at_most(active, 0):
+            return e.const(0, float32, self.lanes)
+        return first.load(self.lanes, lane_mask(active, self.lanes))

@@ -1,0 +1,103 @@
+"""The right operand in panels, as a microkernel reads it: packed while compiling, or by a thread as it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensmith import sym
+from tensmith.compute.regions import Cut, Span
+from tensmith.compute.schedule import fill
+from tensmith.compute.tensor import Tensor
+from tensmith.compute.view import Layout, View
+from tensmith.kernels.base import Scratch
+from tensmith.kernels.gemm.microkernels.base import Microkernel, scale_vector
+from tensmith.kernels.gemm.tile import repeated
+from tensmith.kernels.words import in_words
+from tensmith.loops.builder import Pointer, loop
+from tensmith.loops.expr import Expr
+from tensmith.loops.vectors import vector_steps
+from tensmith.sym import Dim
+
+
+@dataclass(frozen=True)
+class Right:
+    """`at(first column of a panel, block, tap)` and, `step` further on each, that block's rows."""
+
+    at: Callable[[Dim, Dim, Dim], Pointer]
+    step: Dim
+    streamed: bool = False  # the next block follows in memory, and may have to come from far away
+    masked: bool = False  # nothing may be read past the last column
+    unpack: Callable[[Pointer, Dim, int], Expr] | None = None  # in place of a load: (what `at` gave, row, vector)
+    fetch: Callable[[Span, Dim], None] | None = None  # (a panel's columns, block) puts that block where `at` says
+    source: View | None = None  # what `fetch` reads, if that can be prefetched
+
+
+def prepacked(micro: Microkernel, packed: Pointer, taps: int, streamed: bool) -> Right:
+    """From what `micro.pack` gave."""
+    weights = micro.panels(packed)
+
+    def at(column: Dim, block: Dim, tap: Dim) -> Pointer:
+        return weights + ((column // micro.width * micro.blocks + block) * taps + tap) * micro.segment * micro.width
+
+    return Right(at, micro.width, streamed)
+
+
+def scaled(micro: Microkernel, weights: Pointer, scale: Tensor, image: Dim, columns: Span, scratch: Scratch) -> Right:
+    """Packed weights of one tap, times `scale[image]` along the depth. A thread keeps them for its next task."""
+    size = micro.packed_size(1, micro.width)
+    copy, first = scratch.take(weights.dtype, micro.packed_size(1, columns.most)), columns.start // micro.width * size
+    held = scratch.unless_held(image, columns.start)
+    group = micro.dot.depth
+    with held, loop(sym.ceil_div(columns.size, micro.width)) as panel:
+        for k, active in vector_steps(micro.depth, group):
+            factor = repeated(scale_vector(scale, image, k, group, active), group * micro.lanes)
+            for column in range(0, micro.width, micro.lanes):
+                offset = panel * size + k * micro.width + column * group
+                (copy + offset).store((weights + first + offset).load(group * micro.lanes) * factor)
+    return prepacked(micro, copy + -first, 1, streamed=False)
+
+
+def staged(micro: Microkernel, right: Tensor, columns: Span, scratch: Scratch, *key: Dim) -> Right:
+    """Packs columns of [taps, depth, columns] at run time, unless this thread has them from its last task."""
+    words = in_words(right, 1, micro.dot.depth)
+    taps, steps, _ = words.shape
+    depth = steps * micro.dot.depth
+    size = taps * depth * micro.width
+    panels = scratch.take(right.dtype, sym.ceil_div(columns.most, micro.width) * size)
+    with scratch.unless_held(columns.start, *key), loop(sym.ceil_div(columns.size, micro.width)) as p:
+        span = Span(
+            columns.start + p * micro.width, sym.minimum(columns.size - p * micro.width, micro.width), micro.width
+        )
+        _pack_panel(micro, words, panels + p * size, Span.whole(steps), span)
+
+    def at(column: Dim, block: Dim, tap: Dim) -> Pointer:
+        return (
+            panels + (column - columns.start) // micro.width * size + (tap * depth + block * micro.block) * micro.width
+        )
+
+    return Right(at, micro.width)
+
+
+def fetched(micro: Microkernel, right: Tensor, scratch: Scratch) -> Right:
+    """Packs one block of [taps, depth, columns] just before it is used, so that it never leaves the cache."""
+    words, most = in_words(right, 1, micro.dot.depth), micro.block // micro.dot.depth
+    panel = scratch.take(right.dtype, words.shape[0] * micro.block * micro.width)
+
+    def fetch(columns: Span, block: Dim) -> None:
+        steps = Span(block * most, sym.minimum(words.shape[1] - block * most, most), most)
+        _pack_panel(micro, words, panel, steps, columns)
+
+    view = View.behind(right)
+    strides = {view.stride(1), view.stride(2)} if view else set()
+    source = view if 1 in strides and None not in strides else None
+    return Right(lambda _, __, tap: panel + tap * micro.block * micro.width, micro.width, fetch=fetch, source=source)
+
+
+def _pack_panel(micro: Microkernel, words: Tensor, panel: Pointer, steps: Span, columns: Span) -> None:
+    taps = words.shape[0]
+    view = Layout.row_major(3).view(panel.of(words.dtype), (taps, steps.most, micro.width))
+    placed = view.placed_at((0, steps.start, columns.start), words.shape)
+    source = View.behind(words)
+    # The columns of a transposed operand lie far apart, and the hardware follows only a few such streams.
+    cut = Cut(micro.lanes, micro.lanes) if source and source.stride(1) == 1 else Cut()
+    with loop(cut.count(columns)) as number:
+        fill(words, placed, (Span.whole(taps), steps, cut.piece(columns, number)), micro.lanes)

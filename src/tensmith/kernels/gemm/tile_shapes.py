@@ -1,0 +1,61 @@
+"""Which register tiles fit a target, and which of them is fastest."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tensmith.target import Target
+
+_FMA_LATENCY = 4  # cycles, with two issued in each
+TALLEST = 14  # more rows than this run out of registers for their addresses
+TALLEST_OPEN = 6  # with an open number of rows, there is code for each height up to the tile's
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a microkernel's inner step takes, besides a register for each sum."""
+
+    right_rows: int = 1  # of the right operand, held at once
+    spare_registers: int = 1  # for the left operand's broadcasts, and for values on their way to a sum
+    multiplications: float = 1  # for each term
+    l2_bytes: int = 28  # that a core can stream in a cycle meanwhile
+
+
+FMA_STEP = Step()
+
+
+def fits_registers(target: Target, rows: int, vectors: int, step: Step = FMA_STEP) -> bool:
+    """Without FMA, each product needs a register on its way to the sum."""
+    operands = step.right_rows * vectors + max(step.spare_registers, 1 + (not target.has_fma))
+    return rows > 0 and vectors > 0 and rows * vectors + operands <= target.registers
+
+
+def tile_shapes(target: Target, tallest: int = TALLEST, step: Step = FMA_STEP) -> list[tuple[int, int]]:
+    shapes = ((rows, vectors) for vectors in range(1, 9) for rows in range(1, tallest + 1))
+    return [shape for shape in shapes if fits_registers(target, *shape, step)]
+
+
+def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int], step: Step = FMA_STEP) -> float:
+    """For one step of the sum over all of `rows` by `vectors`, in tiles of `shape`."""
+
+    def tile(m: int, n: int) -> float:
+        multiplying = max(m * n / 2, _FMA_LATENCY) * step.multiplications
+        bound = max(multiplying, (m + n) / 1.8, n * target.vector_bytes / step.l2_bytes)
+        return bound + 0.03 * (m + n) if n else 0
+
+    tiles, (panels, last) = -(-rows // shape[0]), divmod(vectors, shape[1])
+    low, taller = divmod(rows, tiles)
+    heights = ((low, tiles - taller), (low + 1, taller))
+    return sum(count * (panels * tile(m, shape[1]) + tile(m, last)) for m, count in heights)
+
+
+@lru_cache(1 << 12)
+def best_tile(
+    target: Target, rows: int, vectors: int, tallest: int = TALLEST, step: Step = FMA_STEP
+) -> tuple[int, int]:
+    shapes = [(m, n) for m, n in tile_shapes(target, tallest, step) if m <= rows and n <= vectors]
+
+    def cost(shape: tuple[int, int]) -> tuple[float, int]:
+        """A narrow last panel also makes tasks uneven."""
+        return step_cycles(target, rows, vectors, shape, step) * (1.03 if vectors % shape[1] else 1), -shape[0]
+
+    return min(shapes, key=cost)

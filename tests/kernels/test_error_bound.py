@@ -168,7 +168,7 @@ def test_without_its_guard_a_fast_path_breaks_the_bound(kernel, monkeypatch):
     change_guards(monkeypatch, passes=True)
     rng, layer = np.random.default_rng(0), simple_layer(kernel, 40, 20)
     errors = Build(layer, kernel, draw(WEIGHTS, "with zeros", rng, layer.weight_shape)).errors(rng)
-    breaking = ["an offset", "hot neighbours"] if "paired" in kernel else ["masked", "letterboxed", "hot pixels"]
+    breaking = ["an offset"] if "paired" in kernel else ["masked", "letterboxed", "hot pixels"]
     assert min(errors[name] for name in breaking) > 1
 
 

@@ -93,10 +93,20 @@ def across_lanes(op: str, x: Expr, left: int = 1) -> Expr:
 
 
 def across_rows(op: str, rows: Sequence[Expr]) -> Expr:
-    """`across_lanes` for each row of a square, as one vector. Each step halves the rows and wastes no lanes."""
-    even, odd = (range(start, 2 * len(rows), 2) for start in (0, 1))
+    """`across_lanes` for each row of a square, as one vector. Each step halves the rows and wastes no lanes.
+
+    As in `transposed`, each shuffle stays within 16 bytes or moves 16 at a time.
+    """
+    n, group = len(rows), 1
+    side = min(n, 16 // rows[0].dtype.size)
     while len(rows) > 1:
-        rows = [apply(op, shuffle(a, b, even), shuffle(a, b, odd)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        if group < side:  # interleaves the groups of lanes that belong to one row each
+            low = [i - i % side + i % side // (2 * group) * group + i % group + i // group % 2 * n for i in range(n)]
+            high = [i + side // 2 for i in low]
+        else:
+            low, high = ([i for i in range(2 * n) if i // side % 2 == odd] for odd in (0, 1))
+        rows = [apply(op, shuffle(a, b, low), shuffle(a, b, high)) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        group *= 2
     return rows[0]
 
 

@@ -6,8 +6,9 @@ dilated one is several undilated ones, interleaved.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -66,14 +67,15 @@ class Geometry:
         """With few channels, the phases along a row are adjacent in memory and share a vector."""
         return self.channels <= lanes // 2
 
-    def input_vectors(self, lanes: int) -> Iterator[tuple[Shape, Dim, Dim, e.Expr | None]]:
+    def input_vectors(self, lanes: int, unroll: bool = False) -> Iterator[tuple[Shape, Dim, Dim, e.Expr | None]]:
         """Covers all phases and channels: a phase, the offset from its first channel, the depth there, and a mask."""
-        phases, run = list(self.window.strides), self.channels
+        phases, run = self.window.strides, self.channels
         if self.joins_phases(lanes):
-            phases[-1], run = 1, run * phases[-1]
-        with each_index(whole(tuple(phases))) as phase:
-            for start, active in vector_steps(run, lanes):
-                yield phase, start, flatten(phase, phases) * run + start, lane_mask(active, lanes)
+            phases, run = (*phases[:-1], 1), run * phases[-1]
+        with ExitStack() as loops:
+            for phase in product(*map(range, phases)) if unroll else [loops.enter_context(each_index(whole(phases)))]:
+                for start, active in vector_steps(run, lanes):
+                    yield phase, start, flatten(phase, phases) * run + start, lane_mask(active, lanes)
 
     def cells(self, space: Region) -> Region:
         """What the tiles of these outputs read, in steps of the stride."""
@@ -117,9 +119,17 @@ class Tiles:
     def each(self) -> Iterator[tuple[Dim, Dim, Shape]]:
         """Its number, its image and its first output."""
         with each_index([Span.whole(count) for count in self.counts]) as index:
-            axes = zip(self.space, index[1::2], self.geometry.blocks, index[2::2], strict=True)
-            corner = tuple(span.start + block * size + phase for span, block, size, phase in axes)
-            yield flatten(index, self.counts), self.images.start + index[0], corner
+            yield flatten(index, self.counts), self.images.start + index[0], self._corner(index)
+
+    @contextmanager
+    def each_row(self) -> Iterator[tuple[Dim, Shape]]:
+        """For each row of tiles, its image and its first output, without the last axis."""
+        with each_index([Span.whole(count) for count in self.counts[:-2]]) as index:
+            yield self.images.start + index[0], self._corner(index)
+
+    def _corner(self, index: Shape) -> Shape:
+        axes = zip(self.space, index[1::2], self.geometry.blocks, index[2::2], strict=False)
+        return tuple(span.start + block * size + phase for span, block, size, phase in axes)
 
     def holds(self, position: Shape, at: Sequence[int]) -> e.Expr:
         """Whether the output at `at` in its tile is in the region. The last block may stick out."""

@@ -67,11 +67,14 @@ class Geometry:
         """With few channels, the phases along a row are adjacent in memory and share a vector."""
         return self.channels <= lanes // 2
 
+    def run(self, lanes: int) -> int:
+        """The values of the depth that are read as adjacent ones."""
+        return self.channels * (self.window.strides[-1] if self.joins_phases(lanes) else 1)
+
     def input_vectors(self, lanes: int, unroll: bool = False) -> Iterator[tuple[Shape, Dim, Dim, e.Expr | None]]:
         """Covers all phases and channels: a phase, the offset from its first channel, the depth there, and a mask."""
-        phases, run = self.window.strides, self.channels
-        if self.joins_phases(lanes):
-            phases, run = (*phases[:-1], 1), run * phases[-1]
+        strides, run = self.window.strides, self.run(lanes)
+        phases = (*strides[:-1], strides[-1] * self.channels // run)
         with ExitStack() as loops:
             for phase in product(*map(range, phases)) if unroll else [loops.enter_context(each_index(whole(phases)))]:
                 for start, active in vector_steps(run, lanes):

@@ -179,11 +179,16 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig], GemmKernel[Conv, Wino
             self._transform_outputs(tiles, sums, columns, output, poison)
         return poison.get()
 
+    @property
+    def _written(self) -> int:
+        """The depth, and what its last vector sticks out. Some processors take long over a masked store."""
+        return self.geometry.depth + -self.geometry.run(self.lanes) % self.lanes
+
     def _input_planes(self, tiles: Tiles, scratch: Scratch) -> View:
         micro = self.micro
-        size = micro.row_size if micro.converts_rows else self.geometry.depth
+        size = micro.row_size if micro.converts_rows else self._written
         assert isinstance(size, int)
-        block = self.late.block if self.late else size
+        block = self.late.block if self.late and self.late.block < self.geometry.depth else size
         return planes(scratch, micro.dot.left, self.geometry.positions, tiles.most, size, block)
 
     def _transform_input(
@@ -191,7 +196,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig], GemmKernel[Conv, Wino
     ) -> None:
         """For a microkernel that converts its rows, the tile is first transformed into floats of its own."""
         geometry, converts = self.geometry, self.micro.converts_rows
-        floats = planes(scratch, float32, geometry.positions, 1, geometry.depth, geometry.depth) if converts else inputs
+        floats = planes(scratch, float32, geometry.positions, 1, self._written, self._written) if converts else inputs
 
         def read(phase: Shape, start: Dim, mask: Expr | None, at: Shape) -> Expr:
             position = self.op.window.position(geometry.output(corner, at), phase)
@@ -200,7 +205,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig], GemmKernel[Conv, Wino
         for phase, start, channel, mask in geometry.input_vectors(self.lanes):
             grid = along_each_axis([t.inputs for t in geometry.transforms], partial(read, phase, start, mask))
             for at, value in grid.items():
-                floats.at(geometry.position(at), 0 if converts else tile, channel).store(value, mask)
+                floats.at(geometry.position(at), 0 if converts else tile, channel).store(value)
         if converts:
             convert = self.micro.converter(operands, image, scratch)
             with loop(geometry.positions) as position:

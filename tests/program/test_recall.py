@@ -45,6 +45,8 @@ def test_a_second_build_traces_nothing_and_is_the_same(traces, graph):
 def test_steps_that_differ_only_in_the_names_of_sizes_share_their_code():
     alike, unlike = (ts.compile(traced(lambda x, y: [ops.neg(x), ops.neg(y)], x=("n",), y=(size,))) for size in "nm")
     assert len(alike.artifact.objects) == len(unlike.artifact.objects)
+    many = ts.compile(traced(lambda *inputs: list(map(ops.neg, inputs)), **{x: (x * 2,) for x in "abcdefgh"}))
+    assert len(many.artifact.objects) == len(alike.artifact.objects)
     assert [y.tolist() for y in unlike([1.0], [2.0, 3.0])] == [[-1], [-2, -3]]
 
 

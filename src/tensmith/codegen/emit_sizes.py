@@ -26,6 +26,7 @@ class Sizes:
     def __init__(self, out: Writer, narrow: bool = False) -> None:
         self.out, self.narrow = out, narrow
         self.bindings: dict[Symbol, Binding] = {}
+        self._outlines: dict[Dim, int] = {}
 
     def value(self, x: Dim, depth: int = -1, dtype: DType = int64) -> str:
         """`x`, computed in the open scope at `depth`."""
@@ -36,7 +37,8 @@ class Sizes:
         if self.narrow and dtype == int64 and _fits_int32(terms):
             return self.out.reuse(f"sext i32 {self.total(terms, depth, int32)} to i64", depth)
         kind = ("nsw " if sum(map(_magnitude, terms)) < 2**63 else "") + type_of(dtype)
-        parts = sorted(terms, key=lambda term: max(map(self._depth, term[0]), default=len(self.out.scopes)))
+        parts = sorted(terms, key=lambda term: (sorted(map(self._outline, term[0])), term[1])) if terms[1:] else terms
+        parts = sorted(parts, key=lambda term: max(map(self._depth, term[0]), default=len(self.out.scopes)))
         start = []
         if len(parts) >= _MANY_SIZES and not self.narrow:
             outermost = [term for term in parts if term[0] and not any(map(self._depth, term[0]))]
@@ -51,7 +53,9 @@ class Sizes:
 
     def _product(self, term: Term, kind: str, depth: int, dtype: DType) -> str:
         monomial, factor = term
-        factors = [self._atom(atom, dtype) for atom in sorted(monomial, key=self._depth)]
+        factors = [
+            self._atom(atom, dtype) for atom in sorted(monomial, key=lambda x: (self._depth(x), self._outline(x)))
+        ]
         if factor != 1 or not factors:
             factors.insert(1, constant(factor, dtype))
         return self._chain(f"mul {kind}", factors, depth)
@@ -70,6 +74,20 @@ class Sizes:
     def _depth(self, atom: Atom) -> int:
         return max((self._binding(symbol).depth for symbol in atom.free), default=0)
 
+    def _outline(self, x: Dim) -> int:
+        """A hash of its form. Unlike the order of its terms, that does not depend on what its sizes are called."""
+        if isinstance(x, int | Symbol):
+            return x if isinstance(x, int) else -x.depth
+        if x not in self._outlines:
+            if isinstance(x, sym.Call):
+                self._outlines[x] = hash((ord(x.op[1]), *map(self._outline, self._sides(x))))
+            else:
+                self._outlines[x] = hash(frozenset((n, *sorted(map(self._outline, m))) for m, n in x.terms.items()))
+        return self._outlines[x]
+
+    def _sides(self, call: sym.Call) -> list[Dim]:
+        return [call.left, call.right] if call.op == "//" else sorted((call.left, call.right), key=self._outline)
+
     def _atom(self, atom: Atom, dtype: DType) -> str:
         if isinstance(atom, Symbol):
             binding = self._binding(atom)
@@ -83,7 +101,7 @@ class Sizes:
         return self.out.known[key]
 
     def _call(self, call: sym.Call, depth: int, dtype: DType) -> str:
-        kind, left, right = type_of(dtype), self.value(call.left, depth, dtype), self.value(call.right, depth, dtype)
+        kind, (left, right) = type_of(dtype), (self.value(side, depth, dtype) for side in self._sides(call))
         if call.op != "//":
             return self._extreme(call.op, kind, left, right, depth)
         if isinstance(call.right, int) and call.right.bit_count() == 1:

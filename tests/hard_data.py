@@ -5,6 +5,9 @@ Inputs are [batch, channels, *space]. For a matmul, the one axis of space is its
 
 import numpy as np
 
+from tensmith.kernels.gemm.microkernels import paired, paired_guard
+from tensmith.kernels.winograd import guard as winograd_guard
+
 RELATIVE, ABSOLUTE = 1e-4, 1e-37
 
 
@@ -100,3 +103,18 @@ def share_of_bound(result, product, x, weights):
     x, weights = x.astype(np.float64), weights.astype(np.float64)
     errors = abs(result - product(x, weights)) / (RELATIVE * product(abs(x), abs(weights)) + ABSOLUTE)
     return np.nan_to_num(errors, nan=np.inf).max()
+
+
+def change_guards(monkeypatch, passes):
+    """Makes them pass everything or nothing, through what they know of the weights. The code stays as it is."""
+    sensitivity = winograd_guard.sensitivity
+
+    def insensitive(weights, *rest):
+        found = sensitivity(np.random.default_rng(0).standard_normal(weights.shape, np.float32), *rest)
+        return found._replace(energy_factors=0 * found.energy_factors, coherence=0 * found.coherence)
+
+    monkeypatch.setattr(winograd_guard, "sensitivity", insensitive if passes else lambda *_: None)
+    if passes:
+        monkeypatch.setattr(paired_guard, "describe", lambda *_: [-1e30] * paired_guard.SIZE)
+    else:
+        monkeypatch.setattr(paired, "balance", lambda _: None)

@@ -4,14 +4,17 @@ import time
 
 import numpy as np
 import pytest
+from hard_data import change_guards
 from sabotage import ERRORS, sabotaged
-from tunable import TARGET, matmul_task, separable, twin_layers, weights
+from tunable import TARGET, changed, matmul_task, separable, twin_layers, weights
 
 import tensmith as ts
-from tensmith import autotune, ops
+from tensmith import autotune, compiler, ops
 from tensmith.autotune.measure import open_measurer
+from tensmith.graph import GraphBuilder, constant
 from tensmith.measuring.race import difference
 from tensmith.measuring.workers import Workers
+from tensmith.runtime.loading import load
 
 
 def test_every_kind_of_failure_becomes_a_trial_and_the_rest_go_on():
@@ -115,3 +118,43 @@ def test_the_time_evaluator_takes_every_option():
         model.time_evaluator(timeout=1e-9)(feeds)
     with pytest.raises(ts.InputError, match="number"):
         model.time_evaluator(number=0)
+
+
+def a_convolution(epilogue):
+    rng = np.random.default_rng(0)
+    with GraphBuilder() as builder:
+        weights = constant(rng.standard_normal((32, 32, 3, 3), np.float32))
+        y = ops.conv(builder.input("x", (1, 32, 40, 40)), weights, None, ops.Window.square(3, padding=1))
+        (task,) = autotune.extract_from_program(builder.finish([epilogue(y)]), target=TARGET, ops=["conv"])
+    assert task.default.implementation == "winograd"
+    return task
+
+
+@pytest.mark.parametrize("epilogue", [ops.relu, ops.sigmoid, lambda y: ops.where(ops.less(y, 0), -1.0, ops.exp(y))])
+def test_a_fast_algorithm_without_its_guard_fails_the_bound_on_uneven_data(epilogue, monkeypatch):
+    task = a_convolution(epilogue)
+    ordeal = task.excerpt.ordeal(task.sizes[0])
+
+    def problem():
+        artifact = compiler.build(task.excerpt.graph, task.excerpt.plan(task.default))
+        return ordeal.problem(load(artifact, 2).run(ordeal.feeds)[0])
+
+    assert problem() is None
+    change_guards(monkeypatch, passes=True)
+    assert "on data of very uneven sizes" in problem()
+
+
+def test_a_race_rejects_what_fails_only_on_uneven_data(monkeypatch):
+    task = a_convolution(ops.relu)
+    change_guards(monkeypatch, passes=True)
+    unguarded = compiler.build(task.excerpt.graph, task.excerpt.plan(task.default))
+    monkeypatch.undo()
+
+    def build(graph, plan):
+        loses = any(group.choice.config.get("task_pixels") == 1001 for group in plan.groups())
+        return unguarded if loses else compiler.build(graph, plan)
+
+    builder = autotune.LocalBuilder(build_func=build, n_parallel=1)
+    with open_measurer(autotune.measure_option(builder, autotune.LocalRunner(repeat=1))) as measurer:
+        trials = measurer.measure(task, [changed(task.default, task_pixels=n) for n in (1000, 1001)])
+    assert [trial.error for trial in trials] == [None, "wrong"]

@@ -6,15 +6,13 @@ from functools import partial
 import numpy as np
 import pytest
 from guarded import run_guarded
-from hard_data import INPUTS, WEIGHTS, draw, share_of_bound
+from hard_data import INPUTS, WEIGHTS, change_guards, draw, share_of_bound
 from native import HOST
 from random_plans import implementations, pick, random_plan, random_target, seeds
 from twins import convolved
 
 from tensmith import compiler, ops
 from tensmith.graph import GraphBuilder, constant
-from tensmith.kernels.gemm.microkernels import paired, paired_guard
-from tensmith.kernels.winograd import guard as winograd_guard
 from tensmith.ops import Window
 
 MARGIN = 0.5  # the guards assume realistic rounding, so errors have to stay well inside the bound
@@ -125,21 +123,6 @@ def simple_layer(kernel, channels, side):
     if "matmul" in kernel:
         return Layer((1, 3 * channels, side * side), 20)
     return Layer((1, channels, side, side), 20, Window.square(3, padding=1))
-
-
-def change_guards(monkeypatch, passes):
-    """Through what they know of the weights, so that the code stays as it is."""
-    sensitivity = winograd_guard.sensitivity
-
-    def insensitive(weights, *rest):
-        found = sensitivity(np.random.default_rng(0).standard_normal(weights.shape, np.float32), *rest)
-        return found._replace(energy_factors=0 * found.energy_factors, coherence=0 * found.coherence)
-
-    monkeypatch.setattr(winograd_guard, "sensitivity", insensitive if passes else lambda *_: None)
-    if passes:
-        monkeypatch.setattr(paired_guard, "describe", lambda *_: [-1e30] * paired_guard.SIZE)
-    else:
-        monkeypatch.setattr(paired, "balance", lambda _: None)
 
 
 @pytest.mark.parametrize(("kernel", "seed"), [(name, seed) for name, (_, n) in LAYERS.items() for seed in seeds(n)])

@@ -65,6 +65,15 @@ def test_a_model_of_the_zoo_agrees_with_the_processor_and_with_itself(hardware, 
     assert all(np.array_equal(model.run(feeds)[0], first[0]) for _ in range(200))
 
 
+def test_a_threads_long_sum_of_equal_terms_keeps_the_bound(gpu):
+    x, weights = np.full((1, 20_000), 0.1, np.float32), np.full((20_000, 4), 1.1, np.float32)
+    knobs = {"rows": 1, "columns": 4, "row_threads": 8, "column_threads": 4, "depth": 64, "stages": 2}
+    with ts.autotune.ApplyConfig(ts.autotune.Choice("matmul_tiled", knobs | {"slices": 1, "splits": 1})):
+        model = ts.compile(traced(lambda x: ops.matmul(x, ts.constant(weights)), x=x.shape), target=gpu)
+    assert "slices=1 splits=1" in model.artifact.kernels[0].config
+    np.testing.assert_allclose(model(x), x.astype(np.float64) @ weights, rtol=2e-5)
+
+
 def test_bf16_rounds_the_operands_and_sums_in_float32(gpu):
     graph, x = traced(lambda x: ops.matmul(x, weight(48, 24)), x=(20, 48)), floats(20, 48)
     model = ts.compile(graph, target=gpu, precision="bf16")

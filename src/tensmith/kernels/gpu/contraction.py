@@ -126,7 +126,9 @@ class _Block:
                 self._stage_left(step + tiles.ahead)
                 self._stage_right(step + tiles.ahead)
             b.end_fetches()
-            self.step.add_stage(*self._slot(step))
+            with self.step.long_sums.round(step):
+                self.step.add_stage(*self._slot(step))
+        self.step.long_sums.finish()
         b.barrier()
         for row, column, sums in self.step.results():
             self._sums(self.step.slice, row, column).store(sums)

@@ -8,6 +8,7 @@ from itertools import product
 from tensmith.compute.teams import lanes_of, vector_of
 from tensmith.dtypes import float32, int32
 from tensmith.kernels.gpu.tiles import QUAD, Tiles
+from tensmith.kernels.long_sums import LongSums
 from tensmith.loops import builder as b
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
@@ -32,6 +33,8 @@ class Step:
         self.slice = thread // size
         self._place(thread % size)
         self._sums = [[b.Register(e.const(0, float32, self.lanes)) for _ in self.columns] for _ in self.rows]
+        exact = [] if tiles.tensor_cores else [total for row in self._sums for total in row]
+        self.long_sums = LongSums(exact, tiles.steps, self.config.depth)
 
     def _place(self, thread: Dim) -> None:
         """Sets `rows` and `columns` from the thread's number in its slice."""

@@ -26,7 +26,7 @@ from tensmith.kernels.gemm.microkernels.base import BLOCK_GRANULE, Converter, Ge
 from tensmith.kernels.gemm.tile import FLOAT_DOT, Prefetching, RightRow, Tile
 from tensmith.kernels.gemm.tile_shapes import Step, best_tile, step_cycles
 from tensmith.loops import expr as e
-from tensmith.loops.builder import Pointer, Register, index_from, loop, otherwise, when
+from tensmith.loops.builder import Pointer, Register, loop, otherwise, when
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import across_lanes, across_rows, lane_mask, vector_steps
 from tensmith.sym import Dim
@@ -253,8 +253,9 @@ class _PairedTile(Tile):
                 self._pair([row + 3 * i for row in left], right(3 * i), right(3 * i + 1))
                 self._step(left, 1, right, 3 * i + 2, 1)
             self._correct()
-        done = index_from(e.select(pairable, e.as_expr(3 * pairs), 0), 0, depth)
-        self._run(left, 1, right, 1, ahead, done, depth - done)
+        with otherwise():
+            self._run(left, 1, right, 3, ahead, 0, 3 * pairs)
+        self._run(left, 1, right, 1, None, 3 * pairs, depth - 3 * pairs)
 
     def _pair(self, left: Sequence[Pointer], firsts: Sequence[Expr], seconds: Sequence[Expr]) -> None:
         for row, sums in zip(left, self.sums, strict=True):

@@ -36,6 +36,7 @@ _FEWEST_ROWS = 12  # with fewer, either microkernel only waits for its weights
 _SCALING_STEPS = 5  # what scaling a block's results costs, in steps of the sum
 _VECTOR_CYCLES, _ROW_CYCLES = 6, 32  # to convert a row: for each vector of it, and once
 _FEWEST_SQUARES, _MOST_SQUARES = 2.0**-50, 2.0**50  # in a row that is paired, so that its fourth powers are in range
+_SWOLLEN = 10  # four times what normally distributed weights give
 _CLIP = 2  # times a row's mean size
 _FRACTION_BITS, _BIAS = 23, 127
 
@@ -123,15 +124,24 @@ class PairedMicrokernel(Microkernel):
         scales = np.pad(balanced.scales, [(0, 0), (0, -columns % width)])
         segments[..., -1, :] = scales.reshape(taps, panels, 1, width).transpose(1, 2, 0, 3)
         if pairable:
-            described[: guard.SIZE] = guard.describe(balanced, np.array(list(map(self._sum_pairs, segments))))
+            running_squares = max(self._sum_pairs(panel).max() for panel in segments)
+            read = np.flatnonzero(np.pad(balanced.factors, (0, blocks * block - depth)))
+            described[: guard.SIZE] = guard.describe(segments, read // block, read % block, running_squares)
         return packed
 
     def _sum_pairs(self, panel: Array) -> Array:
-        """Fills in each block's `sum(w0 * w1)`. Gives the squares of that running sum, added up over all steps."""
+        """Fills in each block's `sum(w0 * w1)`. Gives the squares of that running sum, added up over all steps.
+
+        Large neighbours swell it. A column that has them is made smaller, which shrinks that sum twice as much.
+        """
         w0, w1 = (panel[..., first : 3 * self._pairs : 3, :] for first in (0, 1))
         running = np.cumsum(np.multiply(w0, w1, dtype=np.float64), -2)
-        panel[..., -2, :] = running[..., -1:, :].sum(-2)
-        return 2 * np.einsum("btkc,btkc->tc", running, running)  # type: ignore[no-any-return]
+        squares = 2 * np.einsum("btkc,btkc->tc", running, running)
+        shrink = np.where(squares > _SWOLLEN * len(panel) * self._pairs**2, np.float32(0.5), np.float32(1))
+        panel[..., :-2, :] *= shrink[:, None]
+        panel[..., -2, :] = running[..., -1:, :].sum(-2) * shrink**2
+        panel[..., -1, :] /= shrink
+        return squares * shrink**4  # type: ignore[no-any-return]
 
     def panels(self, packed: Pointer) -> Pointer:
         return packed + self._header

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 
 from tensmith.dtypes import float32
@@ -63,19 +64,26 @@ def space(problem: Problem[Conv], default: WinogradConfig) -> Space:
 
 
 def fastest(problem: Problem[Conv], kind: Kind) -> tuple[float, WinogradConfig]:
-    """Only the plain microkernel takes weights that are transformed in registers."""
+    return _fastest(problem, kind, tuple(map(problem.likely, problem.output.shape)))
+
+
+@lru_cache(1 << 8)
+def _fastest(problem: Problem[Conv], kind: Kind, likely_shape: tuple[int, ...]) -> tuple[float, WinogradConfig]:
+    """Problems that differ only in their likely sizes are equal, so those are part of the cache's key."""
+    gemm = gemm_at_a_position(problem)
     window, lateness = problem.op.window, [False, True] if kind is Microkernel else [False]
     tiles = [tile for tile in product(*tile_sizes(window)) if rounding(window, *tile) <= MOST_ROUNDING[kind]]
-    estimates = (_estimate(problem, kind, *tile, late) for tile in tiles for late in lateness)
+    estimates = (_estimate(problem, gemm, kind, *tile, late) for tile in tiles for late in lateness)
     return min(estimates, key=lambda estimate: estimate[0])
 
 
-def _estimate(problem: Problem[Conv], kind: Kind, height: int, width: int, late: bool) -> tuple[float, WinogradConfig]:
+def _estimate(
+    problem: Problem[Conv], gemm: Gemm, kind: Kind, height: int, width: int, late: bool
+) -> tuple[float, WinogradConfig]:
     """Cycles, and the config, for a good split of the work with this transform."""
     target, lanes, geometry = problem.target, problem.target.lanes(float32), Geometry(problem, height, width)
     batch, channels, *image = map(problem.likely, problem.output.shape)
     positions, depth, vectors = geometry.positions, geometry.depth, -(-channels // lanes)
-    gemm = gemm_at_a_position(problem)
     size = kind.operand_size(gemm)
     weights = size * depth * channels * (math.prod(geometry.taps) if late else positions)
     resident = weights <= 0.6 * target.l2

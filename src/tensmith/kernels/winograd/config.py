@@ -64,13 +64,13 @@ def space(problem: Problem[Conv], default: WinogradConfig) -> Space:
 
 
 def fastest(problem: Problem[Conv], kind: Kind) -> tuple[float, WinogradConfig]:
-    return _fastest(problem, kind, tuple(map(problem.likely, problem.output.shape)))
+    return _fastest(problem, kind.name, tuple(map(problem.likely, problem.output.shape)))
 
 
 @lru_cache(1 << 8)
-def _fastest(problem: Problem[Conv], kind: Kind, likely_shape: tuple[int, ...]) -> tuple[float, WinogradConfig]:
+def _fastest(problem: Problem[Conv], microkernel: str, likely_shape: tuple[int, ...]) -> tuple[float, WinogradConfig]:
     """Problems that differ only in their likely sizes are equal, so those are part of the cache's key."""
-    gemm = gemm_at_a_position(problem)
+    gemm, kind = gemm_at_a_position(problem), next(x for x in MOST_ROUNDING if x.name == microkernel)
     window, lateness = problem.op.window, [False, True] if kind is Microkernel else [False]
     tiles = [tile for tile in product(*tile_sizes(window)) if rounding(window, *tile) <= MOST_ROUNDING[kind]]
     estimates = (_estimate(problem, gemm, kind, *tile, late) for tile in tiles for late in lateness)

@@ -156,10 +156,10 @@ class Guard:
             flags = local(int32, len(passed), lanes)
             for line, flag in enumerate(passed):
                 (flags + line * lanes).store(e.cast(flag, int32))
-            with each_index([Span.whole(len(passed)), Span.whole(active)]) as (line, lane):
-                *position, _ = geometry.output(first, (line, 0)[-len(first) :])
+            with each_index([Span.whole(len(passed)), Span.whole(active)]) as (row, lane):
+                *position, _ = geometry.output(first, (row, 0)[-len(first) :])
                 inside = e.all_of(e.less(i, span.stop) for i, span in zip(position, tiles.space, strict=False))
-                with when(inside & e.equal(flags[line * lanes + lane], 0)):
+                with when(inside & e.equal(flags[row * lanes + lane], 0)):
                     refused.add((image, *position, first[-1] + lane))
 
 

@@ -18,15 +18,13 @@ Targets = Annotated[
 ]
 
 
+@options.with_build
 def compile(
     model: options.ModelName,
     output: Output = None,
-    shape: options.Shapes = None,
     target: Targets = None,
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     as_json: options.Json = False,
 ) -> None:
     """Compile a model for one or more machines, and save it."""
@@ -39,8 +37,8 @@ def compile(
     if not options.is_saved(str(output)):
         raise InputError(f"the output file must end in .tsm, which {output} does not")
     machines = {get_target(description): description for description in target or ["host"]}
-    source, settings = opened(model), (threads, precision, records, bundled)
-    first, *others = (options.open_model(source, shape, name, *settings) for name in machines.values())
+    source = opened(model)
+    first, *others = (build.open(source, name) for name in machines.values())
     first.save(output, also=others)
     names, size = [machine.name for machine in machines], output.stat().st_size
     data = {"file": str(output), "bytes": size, "targets": names}

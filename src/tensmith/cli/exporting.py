@@ -20,21 +20,19 @@ Machine = Annotated[
 ]
 
 
+@options.with_build
 def export(
     model: options.ModelName,
     output: Folder = Path("out"),
     name: Name = "net",
-    shape: options.Shapes = None,
     target: Machine = None,
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     as_json: options.Json = False,
 ) -> None:
     """Write a model as a C library, with a header and its weights."""
     machine = _default_target(model) if target is None else target
-    exported = options.open_model(model, shape, machine, threads, precision, records, bundled).export(output, name)
+    exported = build.open(model, machine).export(output, name)
     files = {kind: str(path) for kind, path in asdict(exported).items()}
     report(as_json, files, "\n".join(f"wrote {path}" for path in files.values()))
 

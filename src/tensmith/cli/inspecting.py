@@ -18,15 +18,12 @@ if TYPE_CHECKING:
 Show = Annotated[Literal["graph", "plan", "loops", "llvm", "asm"] | None, Option(help="Print this stage of the build.")]
 
 
+@options.with_build
 def inspect(
     model: options.ModelName,
     show: Show = None,
-    shape: options.Shapes = None,
-    target: options.TargetName = "host",
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     as_json: options.Json = False,
 ) -> None:
     """Describe a model, or print a stage of its build.
@@ -34,19 +31,20 @@ def inspect(
     Without --show it compiles nothing, and fails if the model is not supported.
     """
     if options.is_saved(model) and show is None:
-        options.refuse_build_options(model, shape, precision, records, bundled)
+        build.refuse_for_saved(model)
         _describe_saved(model, as_json)
         return
     from tensmith import api, compiler, sources
     from tensmith.dispatch import bundled_records
     from tensmith.plan import make_plan
 
-    machine, shapes = api.checked_target(target, threads, precision), options.parse_shapes(shape)
+    machine = api.checked_target(build.target, build.threads, build.precision)
+    shapes = options.parse_shapes(build.shape)
     if show is None:
         _describe(model, shapes, as_json)
         return
     graph = compiler.prepare(sources.load_graph(model, shapes), machine)
-    with bundled_records(bundled), applying(records, explain=show == "plan"):
+    with bundled_records(build.bundled), applying(build.records, explain=show == "plan"):
         plan = make_plan(graph, machine)
     text = compiler.show(graph, plan, show).expandtabs()
     report(as_json, {"stage": show, "text": text}, text)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -43,33 +46,50 @@ def is_saved(model: str) -> bool:
     return model.endswith(".tsm")
 
 
-def open_model(
-    model: Source,
-    shape: list[str] | None,
-    target: str | ts.Target,
-    threads: int | None,
-    precision: str,
-    records: list[Path] | None,
-    bundled: bool,
-    explain: bool = False,
-) -> ts.Model:
-    """Compiles the model, or loads a saved one. `explain` reports the records that were of no use."""
-    if not isinstance(model, str) or not is_saved(model):
-        with applying(records, explain):
-            shapes = parse_shapes(shape)
-            return ts.compile(model, shapes, target=target, threads=threads, precision=precision, bundled=bundled)
-    refuse_build_options(model, shape, precision, records, bundled)
-    return ts.load(model, threads, target=target)
+@dataclass(frozen=True)
+class Build:
+    """The options of every command that takes a model."""
+
+    shape: Shapes = None
+    target: TargetName = "host"
+    threads: Threads = None
+    precision: Precision = "fp32"
+    records: Records = None
+    bundled: Bundled = True
+
+    def open(self, model: Source, target: str | ts.Target | None = None, explain: bool = False) -> ts.Model:
+        """Compiles the model, or loads a saved one. `explain` reports the records that were of no use."""
+        target = self.target if target is None else target
+        if isinstance(model, str) and is_saved(model):
+            self.refuse_for_saved(model)
+            return ts.load(model, self.threads, target=target)
+        with applying(self.records, explain):
+            shapes, threads = parse_shapes(self.shape), self.threads
+            return ts.compile(
+                model, shapes, target=target, threads=threads, precision=self.precision, bundled=self.bundled
+            )
+
+    def refuse_for_saved(self, model: str) -> None:
+        """Those that would have no effect on it."""
+        given = {"--shape": self.shape, "--precision": self.precision != "fp32", "--records": self.records}
+        for option, is_given in (given | {"--no-bundled": not self.bundled}).items():
+            if is_given:
+                raise InputError(f"{model} is compiled already: give {option} to `tensmith compile`")
 
 
-def refuse_build_options(
-    model: str, shape: list[str] | None, precision: str, records: list[Path] | None, bundled: bool
-) -> None:
-    """For a saved model, on which they would have no effect."""
-    given = {"--shape": shape, "--precision": precision != "fp32", "--records": records, "--no-bundled": not bundled}
-    for option, is_given in given.items():
-        if is_given:
-            raise InputError(f"{model} is compiled already: give {option} to `tensmith compile`")
+def with_build(command: Callable[..., None]) -> Callable[..., None]:
+    """Offers the fields of `Build` as options, in place of the parameter `build`. A command may replace one."""
+    own = inspect.signature(command, eval_str=True).parameters
+    shared = {name: x for name, x in inspect.signature(Build, eval_str=True).parameters.items() if name not in own}
+    parameters = [x for name in own for x in (shared.values() if name == "build" else [own[name]])]
+
+    def expanded(**given: Any) -> None:
+        command(build=Build(**{name: given[name] for name in shared}), **{x: given[x] for x in given.keys() - shared})
+
+    expanded.__name__, expanded.__doc__ = command.__name__, command.__doc__
+    expanded.__annotations__ = {x.name: x.annotation for x in parameters}
+    expanded.__signature__ = inspect.Signature([x.replace(kind=x.KEYWORD_ONLY) for x in parameters])  # type: ignore[attr-defined]
+    return expanded
 
 
 def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -27,23 +27,20 @@ Output = Annotated[
 Check = Annotated[bool, Option("--check", help="Also report how far the outputs are from those of an fp32 build.")]
 
 
+@options.with_build
 def run(
     model: options.ModelName,
     inputs: options.Inputs = None,
     output: Output = None,
-    shape: options.Shapes = None,
-    target: options.TargetName = "host",
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     as_json: options.Json = False,
 ) -> None:
     """Run a model on arrays from files."""
     from tensmith.cli import arrays
 
     files = arrays.read_files(inputs or [])
-    compiled = options.open_model(model, shape, target, threads, precision, records, bundled)
+    compiled = build.open(model)
     if output:
         arrays.check_destination(output, len(compiled.outputs), [Path(model), *(file.path for file in files)])
     results = list(zip(compiled.outputs, compiled.run(arrays.feeds_from(files, compiled.inputs)), strict=True))
@@ -53,18 +50,15 @@ def run(
     report(as_json, {"outputs": specs_data(specs)}, specs_table("output", specs))
 
 
+@options.with_build
 def bench(
     model: options.ModelName,
     inputs: options.Inputs = None,
-    shape: options.Shapes = None,
     size: options.Sizes = None,
     seconds: options.Seconds = 1.0,
     check: Check = False,
-    target: options.TargetName = "host",
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     cluster: Cluster = None,
     key: Key = None,
     as_json: options.Json = False,
@@ -75,33 +69,31 @@ def bench(
     """
     from tensmith.cli import arrays
 
-    if check and (precision == "fp32" or options.is_saved(model)):
+    if check and (build.precision == "fp32" or options.is_saved(model)):
         raise InputError("--check compares two builds: give it the model's source, and --precision int16 or bf16")
     files, sizes = arrays.read_files(inputs or []), options.parse_sizes(size)
     with _device(cluster, key) as device:
-        compiled = _open(device, model, shape, target, threads, precision, records, bundled)
+        compiled = _open(device, model, build)
         given = arrays.feeds_from(files, compiled.inputs) if files else None
         result = device.call(methodcaller("benchmark", given, sizes=sizes, seconds=seconds), compiled)
         if not check:
             report(as_json, result, str(result))
             return
         feeds = device.call(methodcaller("timing_inputs", given, sizes), compiled)
-        found = _deviations(device, compiled, _open(device, model, shape, target, threads, "fp32", None, False), feeds)
-    heading = f"{precision} against fp32, on {'these' if files else 'made-up'} inputs"
+        exact = _open(device, model, replace(build, precision="fp32", records=None, bundled=False))
+        found = _deviations(device, compiled, exact, feeds)
+    heading = f"{build.precision} against fp32, on {'these' if files else 'made-up'} inputs"
     report(as_json, {**vars(result), "check": found}, f"{result}\n\n{heading}\n{deviations_table(found)}")
 
 
+@options.with_build
 def profile(
     model: options.ModelName,
     inputs: options.Inputs = None,
-    shape: options.Shapes = None,
     size: options.Sizes = None,
     seconds: options.Seconds = 1.0,
-    target: options.TargetName = "host",
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     cluster: Cluster = None,
     key: Key = None,
     as_json: options.Json = False,
@@ -114,7 +106,7 @@ def profile(
 
     files, sizes = arrays.read_files(inputs or []), options.parse_sizes(size)
     with _device(cluster, key) as device:
-        compiled = _open(device, model, shape, target, threads, precision, records, bundled, explain=True)
+        compiled = _open(device, model, build, explain=True)
         feeds = arrays.feeds_from(files, compiled.inputs) if files else None
         peak = device.peak(ts.get_target(compiled.target, compiled.threads))
         result = device.call(methodcaller("profile", feeds, sizes=sizes, seconds=seconds, peak=peak), compiled)
@@ -131,16 +123,14 @@ def _device(cluster: str | None, key: str | None) -> AbstractContextManager[Devi
     return open_device(cluster, key)
 
 
-def _open(
-    device: Device, model: str, shape: list[str] | None, target: str, threads: int | None, *rest: Any, **more: Any
-) -> ts.Model:
-    """As `options.open_model`, where the host and its threads are the device's."""
+def _open(device: Device, model: str, build: options.Build, explain: bool = False) -> ts.Model:
+    """As `Build.open`, where the host and its threads are the device's."""
     from tensmith.measuring.device import HERE
 
     if device is HERE:
-        return options.open_model(model, shape, target, threads, *rest, **more)
-    device.check(machine := ts.get_target(device.target(target), threads))
-    opened = options.open_model(model, shape, machine, machine.cores, *rest, **more)
+        return build.open(model, explain=explain)
+    device.check(machine := ts.get_target(device.target(build.target), build.threads))
+    opened = replace(build, threads=machine.cores).open(model, machine, explain)
     return ts.Model(opened.artifact, opened.threads)  # without the builds for other machines, or a way to make more
 
 

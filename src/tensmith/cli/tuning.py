@@ -31,6 +31,7 @@ Samples = Annotated[
 ]
 
 
+@options.with_build
 def tune(
     model: options.ModelName,
     budget: Budget = 120,
@@ -40,13 +41,9 @@ def tune(
     samples: Samples = None,
     cluster: Cluster = None,
     key: Key = None,
-    shape: options.Shapes = None,
     size: options.Sizes = None,
-    target: options.TargetName = "host",
-    threads: options.Threads = None,
-    precision: options.Precision = "fp32",
-    records: options.Records = None,
-    bundled: options.Bundled = True,
+    *,
+    build: options.Build,
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest kernels for a model, and keep them in a log."""
@@ -67,12 +64,12 @@ def tune(
             report=page,
             cluster=cluster,
             key=key,
-            shapes=options.parse_shapes(shape),
-            target=target,
-            threads=threads,
-            precision=precision,
-            records=records,
-            bundled=bundled,
+            shapes=options.parse_shapes(build.shape),
+            target=build.target,
+            threads=build.threads,
+            precision=build.precision,
+            records=build.records,
+            bundled=build.bundled,
         )
     end, verdict = bar.states[-1], tuned.verdict
     if not any(isinstance(x, Verdict) and x.timestamp == verdict.timestamp for x in load_from_file(log)):

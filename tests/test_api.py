@@ -129,12 +129,12 @@ def test_a_benchmark_is_data_and_prints_as_a_table(model):
 
 def test_a_profile_accounts_for_every_kernel_and_operation(model):
     profile = model.profile(sizes={"batch": 64}, seconds=0)
-    assert len(profile.kernels) == len(model.artifact.kernels) == len(str(profile).splitlines()) - 3
-    assert profile.total_ms == pytest.approx(sum(kernel.median_ms for kernel in profile.kernels))
+    assert len(profile.kernels) == len(model.artifact.kernels)
+    assert profile.total_ms == pytest.approx(sum(kernel.median_ms for kernel in profile.kernels) + profile.other_ms)
     (product,) = (kernel for kernel in profile.kernels if kernel.gflops)
     assert product.gflops * product.median_ms * 1e6 == pytest.approx(2 * 64 * 16 * 8)
     assert product.share_of_peak == pytest.approx(product.gflops / profile.peak_gflops)
-    assert product.config in str(profile) and product.source in str(profile)
+    assert product.config.split()[0] in str(profile)
 
 
 @pytest.mark.parametrize(

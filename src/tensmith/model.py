@@ -14,7 +14,7 @@ from tensmith.dtypes import Array
 from tensmith.errors import InputError, RunError
 from tensmith.limits import explaining_limits
 from tensmith.runtime import checks, loading, saved
-from tensmith.runtime.artifact import Artifact, KernelInfo
+from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.builds import best_build, check_alike
 from tensmith.runtime.executable import Executable, Feeds, Repeater, check_threads
 from tensmith.runtime.files import File
@@ -107,15 +107,14 @@ class Model:
         from tensmith.reports import Benchmark  # a process that only serves starts sooner without
 
         feeds = self.timing_inputs(inputs, sizes)
-
-        def timed_run() -> float:
-            start = time.perf_counter()
-            self.run(feeds)
-            return time.perf_counter() - start
-
-        ms = np.array(_repeat(timed_run, seconds)) * 1e3
+        ms = np.array(_repeat(lambda: self._time_run(feeds), seconds)) * 1e3
         median, least, mean, p90 = map(float, (np.median(ms), ms.min(), ms.mean(), np.percentile(ms, 90)))
         return Benchmark(median, least, mean, p90, len(ms), self._conditions(feeds))
+
+    def _time_run(self, feeds: Feeds) -> float:
+        start = time.perf_counter()
+        self.run(feeds)
+        return time.perf_counter() - start
 
     def profile(
         self, inputs: Feeds | None = None, *, sizes: Sizes | None = None, seconds: float = 1.0, peak: float = 0
@@ -124,19 +123,27 @@ class Model:
         from tensmith.reports import KernelProfile, Profile
 
         feeds = self.timing_inputs(inputs, sizes)
-        times = np.median(_repeat(lambda: self._executable.kernel_times(feeds)[0], seconds), axis=0).tolist()
+
+        def measure() -> list[float]:
+            clocks = self._executable.kernel_times(feeds)[0]
+            return [self._time_run(feeds) - clocks.sum(), *clocks]
+
+        other, *times = np.median(_repeat(measure, seconds), axis=0).clip(0).tolist()
         if not peak:
             from tensmith.codegen.peak import measure_peak  # running a model needs no code generator
 
             peak = measure_peak(self.target, self.threads)
         dims = open_sizes(self.inputs, feeds)
-        flops = [_flops(info, dims) for info in self.artifact.kernels]
+        flops = [_evaluated(info.flops, dims) or 0 for info in self.artifact.kernels]
         kernels = []
         for info, spent, count in zip(self.artifact.kernels, times, flops, strict=True):
             gflops, share = (count / spent / 1e9, count / spent / peak) if count and spent else (None, None)
-            kernels.append(KernelProfile(info.name, info.nodes, spent * 1e3, gflops, share, info.config, info.source))
-        rate = sum(flops) / sum(times) if any(times) else 0.0
-        return Profile(tuple(kernels), sum(times) * 1e3, rate / 1e9, rate / peak, peak / 1e9, self._conditions(feeds))
+            tasks = tuple(n for n in (_evaluated(x, dims) for x in info.tasks) if n != 0)
+            figures = (spent * 1e3, gflops, share)
+            kernels.append(KernelProfile(info.name, info.nodes, *figures, info.config, info.source, tasks))
+        total = sum(times) + other
+        rate, ms = sum(flops) / total if total else 0.0, (total * 1e3, other * 1e3)
+        return Profile(tuple(kernels), *ms, rate / 1e9, rate / peak, peak / 1e9, self._conditions(feeds))
 
     def time_evaluator(
         self, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0, **options: Any
@@ -198,8 +205,8 @@ def _repeat(measure: Callable[[], T], seconds: float) -> list[T]:
     return results
 
 
-def _flops(info: KernelInfo, dims: Sizes) -> int:
-    """0 if the count depends on the data."""
-    if any(symbol.name not in dims for symbol in sym.free(info.flops)):
-        return 0
-    return int(sym.evaluate(info.flops, lambda symbol: dims[symbol.name]))
+def _evaluated(count: sym.Dim | None, dims: Sizes) -> int | None:
+    """None if the count depends on the data."""
+    if count is None or any(symbol.name not in dims for symbol in sym.free(count)):
+        return None
+    return int(sym.evaluate(count, lambda symbol: dims[symbol.name]))

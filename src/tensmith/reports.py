@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import io
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensmith.messages import counted
+
+_NARROWEST = 12  # characters of a name that a table shows, however narrow the terminal
 
 
 def printable(text: str) -> str:
@@ -75,32 +78,62 @@ class KernelProfile:
     share_of_peak: float | None
     config: str
     source: str
+    tasks: tuple[int | None, ...]  # in each of its launches; None if the data decides
 
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The kernels in the order that they run. `total_ms` is the sum of their times."""
+    """The kernels in the order that they run. It prints the costliest first, with repeated layers added up."""
 
     kernels: tuple[KernelProfile, ...]
-    total_ms: float
+    total_ms: float  # of a whole call
+    other_ms: float  # of that, outside the kernels: Python, allocation, and the copies between a loop's trips
     gflops: float
     share_of_peak: float
     peak_gflops: float
     conditions: Conditions
 
     def __repr__(self) -> str:
-        numbers = ["#", "ms", "of total", "GFLOP/s", "of peak"]
-        rows = [
-            [str(number), k.name, *self._figures(k.median_ms, k.gflops, k.share_of_peak), k.source, k.config]
-            for number, k in enumerate(self.kernels)
-        ]
-        rows.append(["", "total", *self._figures(self.total_ms, self.gflops, self.share_of_peak)])
-        body = table(["#", "kernel", *numbers[1:], "source", "config"], rows, numbers)
-        return f"{self.conditions}; measured peak {self.peak_gflops:.0f} GFLOP/s\n{body}"
+        repeats: dict[tuple[str, ...], list[KernelProfile]] = {}
+        for kernel in self.kernels:
+            repeats.setdefault((kernel.name, kernel.config, kernel.source), []).append(kernel)
+        rows = list(map(self._row, sorted(repeats.values(), key=lambda same: -sum(x.median_ms for x in same))))
+        rows.append(["(other)", "", "", "", *self._figures(self.other_ms, None, None)])
+        rows.append(["total", "", "", "", *self._figures(self.total_ms, self.gflops, self.share_of_peak)])
+        numbers = ["n", "ms", "share", "GFLOP/s", "peak"]
+        body = _fitted_table(["nodes", "operators", "kernel"], numbers, rows)
+        return f"{self.conditions}\nmeasured peak {self.peak_gflops:.0f} GFLOP/s\n{body}"
+
+    def _row(self, same: Sequence[KernelProfile]) -> list[str]:
+        """Layers that repeat go by the first one's nodes."""
+        first, ms = same[0], sum(kernel.median_ms for kernel in same)
+        operators = first.name.partition("[")[0].rpartition(" ")[0]
+        nodes = first.nodes[0] + f" +{len(first.nodes) - 1}" * (len(first.nodes) > 1) if first.nodes else ""
+        kernel = "+".join(choice.split()[0].rstrip(",") for choice in first.config.split("; ") if choice)
+        source = f" ({first.source})" * any(x.source != "default" for x in self.kernels)
+        gflops = sum((x.gflops or 0) * x.median_ms for x in same) / ms if ms else 0
+        figures = self._figures(ms, gflops, gflops / self.peak_gflops)
+        return [nodes, operators, kernel.removeprefix("chain+") + source, str(len(same)), *figures]
 
     def _figures(self, ms: float, gflops: float | None, share_of_peak: float | None) -> list[str]:
         rate = [f"{gflops:.1f}", f"{share_of_peak:.0%}"] if gflops else ["", ""]
         return [milliseconds(ms), f"{ms / self.total_ms:.1%}" if self.total_ms else "", *rate]
+
+
+def _fitted_table(names: Sequence[str], numbers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table as wide as the terminal at most. A node's name loses its start, where a model's are all alike."""
+    columns, cells = [*names, *numbers], [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+    for _ in range(sum(widths) + 2 * (len(columns) - 1) - shutil.get_terminal_size((120, 24)).columns):
+        widest = max(range(len(names)), key=widths.__getitem__)
+        widths[widest] = max(widths[widest] - 1, min(widths[widest], _NARROWEST))
+
+    def shortened(text: str, width: int, column: str) -> str:
+        if len(text) <= width:
+            return text
+        return text[: width - 2] + ".." if column == "operators" else ".." + text[len(text) - width + 2 :]
+
+    return table(columns, (list(map(shortened, row, widths, columns)) for row in cells), numbers)
 
 
 @dataclass(frozen=True)

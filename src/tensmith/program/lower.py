@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tensmith import sym
 from tensmith.compute.view import Layout
@@ -153,6 +154,8 @@ class _Lowering:
 
     def _run(self, task: Task, sizes: Iterable[Symbol], places: Iterable[Place], site: int) -> None:
         name, clock = task.function, len(self.clocks) - 1
+        count = task.count if sym.free(task.count) <= self.known else None
+        self.clocks[clock] = replace(self.clocks[clock], tasks=(*self.clocks[clock].tasks, count))
         self.block.append(ir.Run(name, task.count, task.scratch, tuple(places), tuple(sizes), site, clock))
 
     def _kernel(self, graph: Graph, step: Step, anchor: Node, outputs: Sequence[Value]) -> None:
@@ -277,6 +280,6 @@ def _describe(graph: Graph, step: Step, known: frozenset[Symbol]) -> KernelInfo:
     results = ", ".join(str(x.type) for x in graph.nodes[step.groups[-1].nodes[-1]].outputs)
     name = f"{' '.join(dict.fromkeys(node.op.name for node in nodes))} {results}"
     flops: Dim = sum(node.op.flops(*(x.type for x in node.inputs)) for node in anchors)
-    names = tuple(dict.fromkeys(node.name for node in nodes if node.name))
+    names = tuple(dict.fromkeys(node.name for node in (*anchors, *nodes) if node.name))
     sources = ", ".join(dict.fromkeys(choice.source for choice in choices))
     return KernelInfo(name, names, "; ".join(map(str, choices)), sources, flops if sym.free(flops) <= known else 0)

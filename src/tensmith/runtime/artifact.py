@@ -29,6 +29,7 @@ class KernelInfo:
     config: str
     source: str  # where the config came from
     flops: Dim = 0  # of the plain algorithm, two for a multiply-add; its symbols are the inputs' open dimensions
+    tasks: tuple[Dim | None, ...] = ()  # in each of its launches, by the same symbols; None if the data decides
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ def to_json(artifact: Artifact, place: Callable[[bytes | Array], Span]) -> dict[
         "arenas": artifact.arenas,
         "sites": artifact.sites,
         "kernels": [[k.name, k.nodes, k.config, k.source, _formula(k.flops)] for k in artifact.kernels],
+        "tasks": [[None if count is None else _formula(count) for count in k.tasks] for k in artifact.kernels],
         "externals": [[external.library, external.symbol] for external in artifact.externals],
     }
 
@@ -44,6 +45,7 @@ def from_json(entry: Mapping[str, Any], contents: Array) -> Artifact:
         offset, size = span
         return contents[offset : offset + size]
 
+    tasks = entry.get("tasks", [()] * len(entry["kernels"]))
     return Artifact(
         target=Target.from_json(entry["target"]),
         inputs=_specs(entry["inputs"]),
@@ -54,8 +56,8 @@ def from_json(entry: Mapping[str, Any], contents: Array) -> Artifact:
         arenas=entry["arenas"],
         sites=tuple(entry["sites"]),
         kernels=tuple(
-            KernelInfo(name, tuple(nodes), config, source, _dim(flops))
-            for name, nodes, config, source, flops in entry["kernels"]
+            KernelInfo(name, tuple(nodes), config, source, _dim(flops), tuple(n and _dim(n) for n in counts))
+            for (name, nodes, config, source, flops), counts in zip(entry["kernels"], tasks, strict=True)
         ),
         externals=tuple(External(*names) for names in entry["externals"]),
     )

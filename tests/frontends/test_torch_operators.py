@@ -22,6 +22,10 @@ def test_functions_of_one_tensor():
     check(function, SPECIAL, 3 * randn(33))
 
 
+def test_half_powers_by_a_number_and_by_a_tensor():
+    check(lambda x: [x**0.5, x**-0.5, x**3, x ** torch.tensor(0.5), x ** torch.tensor(-0.5)], SPECIAL)
+
+
 def test_logarithms_of_powers_are_whole():
     def function(twos, tens):
         logs = [twos.log2(), twos.float().log2(), tens.log10(), tens.float().log10()]

@@ -5,7 +5,7 @@ import pytest
 
 import tensmith as ts
 from tensmith import ops
-from tensmith.graph import GraphBuilder
+from tensmith.graph import GraphBuilder, constant
 
 
 def softplus(x):
@@ -51,6 +51,16 @@ def test_powers_with_a_fixed_exponent(exponent):
     x = np.float32([-3, -0.5, 0, 0.25, 1, 9, np.inf, np.nan])
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(run(lambda x: ops.power(x, exponent), x), x ** np.float32(exponent), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [-0.5, 0.5])
+def test_half_powers_differ_from_square_roots_as_in_c(dtype, exponent):
+    x = np.array([-np.inf, -0.0, 4], dtype)
+    expected = np.array([np.inf, 0, 2] if exponent > 0 else [0, np.inf, 0.5], dtype)
+    folded = ops.power(constant(x), exponent).data
+    for y in (run(lambda x: ops.power(x, exponent), x), folded):
+        assert y.tobytes() == expected.tobytes()
 
 
 def test_integer_powers_wrap_and_truncate():

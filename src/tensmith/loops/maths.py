@@ -215,15 +215,15 @@ def _atan(x: Expr) -> Expr:
     return with_sign(select(size > 1, math.pi / 2 - angle, angle), x)
 
 
-def _root(x: Expr) -> Expr:
+def half_power(x: Expr) -> Expr:
     """x**0.5, which differs from sqrt at -0 and at -inf."""
     return select(equal(x, -math.inf), math.inf, abs(E.apply("sqrt", x)))
 
 
 _POWERS: dict[object, Callable[[Expr], Expr]] = {
     -1: lambda x: 1 / x,
-    -0.5: lambda x: 1 / _root(x),
-    0.5: _root,
+    -0.5: lambda x: 1 / half_power(x),
+    0.5: half_power,
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,

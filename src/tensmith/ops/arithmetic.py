@@ -6,6 +6,7 @@ from tensmith.compute.tensor import check
 from tensmith.dtypes import float64
 from tensmith.graph import Value
 from tensmith.loops import expr as e
+from tensmith.loops import maths
 from tensmith.loops.expr import Expr
 from tensmith.ops.elementwise import Like, as_result, as_value, cast, elementwise, scalar_of, selection, widen
 from tensmith.runtime.abi import Fault
@@ -184,6 +185,11 @@ def real_power(x: Expr, y: Expr) -> Expr:
 
 
 @elementwise
+def half_power(x: Expr) -> Expr:
+    return maths.half_power(x)
+
+
+@elementwise
 def integer_power(x: Expr, y: Expr) -> Expr:
     """By squaring, so it is exact until it wraps. A negative exponent gives the truncated reciprocal."""
     result, square = e.as_expr(1, x.dtype), x
@@ -204,4 +210,4 @@ def power(x: Value, exponent: Like) -> Value:
         return integer_power(x, y) if exact else cast(real_power(cast(x, float64), cast(y, float64)), x.dtype)
     if number in (-0.5, -1, -2):
         return as_result(reciprocal(power(wide, -float(number))), x.dtype)
-    return sqrt(x) if number == 0.5 else as_result(real_power(wide, cast(y, wide.dtype)), x.dtype)
+    return as_result(half_power(wide) if number == 0.5 else real_power(wide, cast(y, wide.dtype)), x.dtype)

@@ -137,7 +137,7 @@ def log_sum_exp(x: Value, axes: Iterable[int]) -> Value:
 def norm(x: Value, axes: Iterable[int], p: float = 2) -> Value:
     wide = x if p == 1 else as_real(x)
     total = reduce("add", power(wide if p == 2 else abs_(wide), p), axes)
-    return as_result(power(total, 1 / p), x.dtype)
+    return as_result(sqrt(total) if p == 2 else power(total, 1 / p), x.dtype)
 
 
 def arg_extreme(combine: Literal["min", "max"], x: Value, axis: int, last: bool = False) -> Value:

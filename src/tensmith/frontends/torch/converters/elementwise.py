@@ -11,7 +11,7 @@ from tensmith import ops
 from tensmith.dtypes import DType, bool_, float64, int64
 from tensmith.frontends.torch.registry import Call, converter, element_type
 from tensmith.graph import Value
-from tensmith.ops.elementwise import Like
+from tensmith.ops.elementwise import Like, scalar_of
 
 _TWO_ULPS = 2.0**-51  # of a float64
 
@@ -38,6 +38,13 @@ def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     below = ops.and_(ops.cast(rest, bool_), ops.xor(ops.less(rest, 0), ops.less(b, 0)))
     whole = ops.sub(ops.div(ops.sub(a, rest), b), ops.cast(below, a.dtype))
     return ops.where(ops.equal(b, 0), ops.div(a, b), ops.round_(whole)) if a.dtype.is_float else whole
+
+
+def _power_by_number(x: Value, exponent: Value) -> Value:
+    """Eager mode takes a square root for these, which differs from the power at -0 and at -inf."""
+    if (number := scalar_of(exponent)) not in (0.5, -0.5):
+        return ops.power(x, exponent)
+    return ops.sqrt(x) if number > 0 else ops.reciprocal(ops.sqrt(x))
 
 
 def _softplus(x: Value, beta: Like = 1, threshold: Like = 20) -> Value:
@@ -78,6 +85,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "floor_divide": partial(_divide, rounding_mode="floor"),
     "remainder": ops.mod,
     "pow": ops.power,
+    "pow.Tensor_Scalar": _power_by_number,
     "maximum": _or_logical(ops.maximum, ops.or_),
     "minimum": _or_logical(ops.minimum, ops.and_),
     "clamp": ops.clamp,

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from reference import run_reference
 
+import tensmith as ts
 from tensmith import ops, sym
 from tensmith.dtypes import float32, int64
 from tensmith.graph import GraphBuilder, constant, known, sizes
@@ -51,3 +52,13 @@ def test_a_view_of_a_weight_is_not_a_copy():
         view = ops.transpose(ops.reshape(constant(weights), (8, 3)), (1, 0))
     np.testing.assert_array_equal(view.data, weights.reshape(8, 3).T)
     assert np.shares_memory(view.data, weights)
+
+
+@pytest.mark.parametrize("data", [np.array([1, 2]), np.array([1.5, 2]), np.empty(0)], ids=["whole", "real", "empty"])
+def test_a_condition_on_a_constant_is_still_checked(data):
+    with GraphBuilder() as builder:
+        (size,) = builder.input("x", ("n",)).shape
+        model = ts.compile(builder.finish([ops.require(constant(data), 3, size, "too short")]))
+    np.testing.assert_array_equal(model(np.zeros(3, np.float32)), data, strict=True)
+    with pytest.raises(ts.InputError, match="too short"):
+        model(np.zeros(2, np.float32))

@@ -176,7 +176,8 @@ def _checked_types(op: Op, *inputs: TensorType) -> tuple[TensorType, ...]:
 
 
 def _apply_typed(op: Op, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:
-    simpler = op.simplify(*inputs) or (_fold(op, inputs, types[0]) if op.kind != Kind.OPAQUE and op.pure else None)
+    may_fold = op.kind != Kind.OPAQUE and op.pure and not op.is_check
+    simpler = op.simplify(*inputs) or (_fold(op, inputs, types[0]) if may_fold else None)
     return (simpler,) if simpler else _current.get()._add(op, inputs, types)
 
 

@@ -69,6 +69,7 @@ class Op:
 
     kind: ClassVar[Kind] = Kind.GATHER
     pure: ClassVar[bool] = True  # if not, it is never folded or merged with an equal node
+    is_check: ClassVar[bool] = False  # it is there only for its requirements, which folding it would lose
     in_place: ClassVar[bool] = False  # its output is the memory of its first input, which is an input of the graph
     reads_once: ClassVar[bool] = False  # each element of each input, even if the output is larger than that input
 

@@ -137,7 +137,7 @@ class Iota(Op):
 class Require(Op):
     """Its input, provided that `low <= high`."""
 
-    kind = Kind.VIEW
+    kind, is_check = Kind.VIEW, True
     low: Dim
     high: Dim
     problem: str = field(repr=False)

@@ -26,6 +26,13 @@ def test_half_powers_by_a_number_and_by_a_tensor():
     check(lambda x: [x**0.5, x**-0.5, x**3, x ** torch.tensor(0.5), x ** torch.tensor(-0.5)], SPECIAL)
 
 
+def test_stand_ins_for_what_is_not_finite():
+    def function(x, counts):
+        return [x.nan_to_num(), x.double().nan_to_num(), x.nan_to_num(1, 2.5, neginf=0), counts.nan_to_num(1)]
+
+    check(function, SPECIAL, torch.arange(3))
+
+
 def test_logarithms_of_powers_are_whole():
     def function(twos, tens):
         logs = [twos.log2(), twos.float().log2(), tens.log10(), tens.float().log10()]

@@ -136,6 +136,25 @@ def test_a_cache_stays_in_16_bits_and_grows_in_place():
     assert_array_equal(state["past"], past, strict=True)
 
 
+EDGE = H([1, 255, 256, -400, np.nan])  # the square of 256 is the first to overflow
+
+
+@pytest.mark.parametrize("source", ["x", "table"])
+def test_is_inf_finds_what_would_overflow(source):
+    graph = f"(float16[5] x) => (bool[5] y) {{ squares = Mul({source}, {source}) y = IsInf(squares) }}"
+    proto = with_weights(graph, table=EDGE)
+    assert_array_equal(ts.compile(proto)(EDGE), oracle(proto)(EDGE)[0], strict=True)
+
+
+def test_pytorchs_guards_against_infinity_hold():
+    def guarded(x):
+        guards = torch.nan_to_num, torch.isinf, torch.isfinite, torch.isposinf, torch.isneginf
+        return [guard(y) for guard in guards for y in (x * x, -x * x)]
+
+    x = torch.from_numpy(EDGE)
+    torch.testing.assert_close(torch.compile(guarded, backend="tensmith")(x), guarded(x))
+
+
 def test_a_gpu_rounds_each_result():
     graph = compiler.prepare(graph_of(lambda x: ops.sqrt(ops.mul(x, x))), get_target("cuda -arch=sm_90"))
     assert [node.output.dtype for node in graph.nodes] == [float16, float16]

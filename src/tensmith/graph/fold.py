@@ -31,12 +31,19 @@ def known(value: Value) -> Array | None:
     return value.data
 
 
+def tests_for_infinity(inputs: Sequence[Value], output: TensorType) -> bool:
+    """Whether a node compares with infinity. It has to see 16-bit floats rounded, since that is when they overflow."""
+    scalars = (x.data for x in inputs if x.data is not None and x.data.size == 1 and x.unrounded is None)
+    return output.dtype == bool_ and any(np.isinf(x).all() for x in scalars)
+
+
 def fold_constant(op: Op, inputs: Sequence[Value], output: TensorType, small: int = _SMALL) -> Value | None:
     """Declines when the result would be larger than both its inputs and `small`, or slow to compute."""
     if any(value.data is None for value in inputs):
         return None
     exact = all(value.unrounded is None for value in inputs)
-    wide = op.halves == Halves.COMPUTED or (op.halves == Halves.MOVED and not exact)
+    halves = Halves.STORED if tests_for_infinity(inputs, output) else op.halves
+    wide = halves == Halves.COMPUTED or (halves == Halves.MOVED and not exact)
     arrays = [value.unrounded if wide and value.unrounded is not None else value.data for value in inputs]
     computed = replace(output, dtype=output.dtype.arithmetic) if wide else output
     if (array := _evaluated(op, [x for x in arrays if x is not None], computed, small)) is None:

@@ -9,6 +9,7 @@ import numpy as np
 from tensmith import ops
 from tensmith.dtypes import float32
 from tensmith.graph import Graph, Halves, Kind, Node, Value, apply
+from tensmith.graph.fold import tests_for_infinity
 from tensmith.graph.rewrite import Site, rewrite
 from tensmith.ops.elementwise import Cast
 from tensmith.ops.quantization import Held
@@ -34,7 +35,8 @@ def keep_float32(graph: Graph) -> Graph:
 def _needs_float32(site: Site) -> bool:
     if site.op.halves == Halves.MOVED:
         return any(map(_is_rounded, site.inputs))
-    return site.op.halves == Halves.COMPUTED and any(x.dtype.is_half for x in site.inputs)
+    computes = site.op.halves == Halves.COMPUTED and any(x.dtype.is_half for x in site.inputs)
+    return computes and not tests_for_infinity(site.inputs, site.node.output.type)
 
 
 def _moves_to_outputs(graph: Graph) -> set[Node]:

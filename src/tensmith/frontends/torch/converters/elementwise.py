@@ -154,11 +154,40 @@ def _where(call: Call, condition: Value, then: Like, otherwise: Like) -> Value:
     return ops.where(ops.cast(condition, bool_), promoted(then, call.dtype), promoted(otherwise, call.dtype))
 
 
+def _as_float(x: Value) -> Value:
+    return ops.cast(x, x.dtype if x.dtype.is_float else float64)
+
+
 @converter("isnan")
 def _is_nan(call: Call, x: Value) -> Value:
-    return ops.is_nan(ops.cast(x, x.dtype if x.dtype.is_float else float64))
+    return ops.is_nan(_as_float(x))
 
 
 @converter("isinf")
 def _is_infinite(call: Call, x: Value) -> Value:
-    return ops.equal(ops.abs_(ops.cast(x, x.dtype if x.dtype.is_float else float64)), math.inf)
+    return ops.equal(ops.abs_(_as_float(x)), math.inf)
+
+
+# PyTorch's decompositions of the rest compare in float32, where a result that overflows 16 bits is still finite.
+
+
+@converter("isposinf")
+def _is_positive_infinity(call: Call, x: Value) -> Value:
+    return ops.equal(_as_float(x), math.inf)
+
+
+@converter("isneginf")
+def _is_negative_infinity(call: Call, x: Value) -> Value:
+    return ops.equal(_as_float(x), -math.inf)
+
+
+@converter("nan_to_num")
+def _nan_to_num(call: Call, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if not x.dtype.is_float:
+        return x
+    largest = torch.finfo(call.result.dtype).max
+    y = ops.where(ops.is_nan(x), promoted(0 if nan is None else nan, x.dtype), x)
+    for sign, stand_in in ((1, posinf), (-1, neginf)):
+        number = promoted(sign * largest if stand_in is None else stand_in, x.dtype)
+        y = ops.where(ops.equal(x, sign * math.inf), number, y)
+    return y

@@ -12,6 +12,7 @@ import pytest
 from onnx_text import model
 
 import tensmith as ts
+from tensmith.integrations.background import Background
 from tensmith.target import available_cores
 
 NEGATION = model("(float[n] x) => (float[n] y) { y = Neg(x) }")
@@ -96,3 +97,22 @@ for _ in range(20):
     session.run_async(None, {"x": [1.0]}, again, 1)
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, timeout=300) == b"." * 40
+
+
+def test_a_call_waits_for_a_running_thread_where_no_further_one_can_start(session, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("tensmith.integrations.background.available_cores", lambda: 2)
+    monkeypatch.setattr("tensmith.integrations.session.background", Background())
+    go, answers = threading.Event(), queue.Queue()
+    with monkeypatch.context() as patch, pytest.raises(ts.RunError, match="no thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        session.run_async(None, ONE, print, None)
+    try:
+        session.run_async(None, ONE, lambda *_: go.wait(), None)
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        session.run_async(None, ONE, lambda results, *_: answers.put(results[0].item()), None)
+    finally:
+        go.set()
+    assert answers.get(timeout=600) == -1

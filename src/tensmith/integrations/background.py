@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from tensmith.errors import RunError
 from tensmith.target import available_cores
 
 Job = Callable[[], object]
@@ -33,10 +34,17 @@ class Background:
             if not self._threads:
                 self._most = available_cores()
             if len(self._jobs) >= self._waiting and self._threads < self._most:
-                threading.Thread(target=self._work, name="tensmith-run-async", daemon=False).start()
-                self._threads += 1
+                self._start_thread()
             self._jobs.append(job)
             self._changed.notify()
+
+    def _start_thread(self) -> None:
+        try:
+            threading.Thread(target=self._work, name="tensmith-run-async", daemon=False).start()
+            self._threads += 1
+        except RuntimeError as error:  # the system allows no more threads, or the interpreter is shutting down
+            if not self._threads:
+                raise RunError(f"there is no thread for an asynchronous run: {error}") from error
 
     def _work(self) -> None:
         while job := self._next_job():

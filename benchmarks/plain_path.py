@@ -12,7 +12,7 @@ from scripts import parser_for
 import tensmith
 from tensmith import compiler, kernels, ops
 from tensmith.autotune import ApplyConfig, Choice
-from tensmith.kernels.conv import ConvKernel
+from tensmith.kernels.conv.direct import ConvKernel
 from tensmith.kernels.gemm.matmul import MatmulKernel
 from tensmith.kernels.gemm.microkernels import Microkernel
 from tensmith.plan.planner import problem_of

@@ -16,7 +16,7 @@ from tensmith.passes import simplify
 from tensmith.plan import Plan, make_plan
 from tensmith.plan.printer import format_plan
 from tensmith.program import Program, entry_points, list_launches, make_program, table_functions
-from tensmith.program.recall import CompilingStore
+from tensmith.program.trace_cache import CompilingStore
 from tensmith.runtime.artifact import Artifact
 from tensmith.target import Target
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.arguments import check_amount, check_count
-from tensmith.cache_sweep import Sweep, sweep_artifact
+from tensmith.cache_flush import Sweep, sweep_artifact
 from tensmith.errors import InputError, RunError
 from tensmith.runtime.executable import Feeds
 from tensmith.runtime.loading import Runnable

@@ -32,8 +32,8 @@ from tensmith.autotune.measure import open_measurer
 from tensmith.autotune.record import Trial, Verdict, load_from_file
 from tensmith.cli import main
 from tensmith.cluster import certificate
+from tensmith.cluster.membership import connect
 from tensmith.cluster.remote import list_devices
-from tensmith.cluster.roster import connect
 from tensmith.measuring.workers import Workers
 
 OLD = ts.get_target("x86-64-v2" if platform.machine() == "x86_64" else "aarch64", 1)
@@ -260,7 +260,7 @@ def test_a_worker_that_falls_silent_or_is_paused_is_given_up(cluster, guest, mon
 
     only = guest("--key", "only")
     with autotune.RPCRunner("only", cluster.address).connect() as device, monkeypatch.context() as patch:
-        patch.setattr("tensmith.cluster.roster._MOST_SILENT_POLLS", 3)
+        patch.setattr("tensmith.cluster.membership._MOST_SILENT_POLLS", 3)
         patch.setattr("tensmith.cluster.pools._REJOIN_SECONDS", 0.5)
         if is_paused:
             with cluster.client() as client:

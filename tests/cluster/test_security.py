@@ -25,8 +25,8 @@ from tunable import twin_layers
 import tensmith as ts
 from tensmith import autotune
 from tensmith.autotune.record import Trial, load_from_file
-from tensmith.cluster import certificate, joining, security
-from tensmith.cluster.roster import Roster
+from tensmith.cluster import certificate, security, worker
+from tensmith.cluster.membership import Roster
 from tensmith.cluster.scheduler import run_scheduler
 
 MANUAL = blocks(ROOT / "docs/cluster.md")
@@ -198,7 +198,7 @@ def offline(monkeypatch):
         return {"address": asked.answer}
 
     monkeypatch.setattr(security, "_identity", identity)
-    monkeypatch.setattr(joining, "Worker", lambda *_, **__: pytest.fail("a worker was started"))
+    monkeypatch.setattr(worker, "Worker", lambda *_, **__: pytest.fail("a worker was started"))
     return asked
 
 
@@ -238,12 +238,12 @@ def test_a_scheduler_does_not_listen_beyond_loopback_without_tls(monkeypatch):
 def test_a_scheduler_that_also_has_an_open_port_is_refused(offline, given, answer):
     offline.answer = answer
     with pytest.raises(ts.ClusterError, match="without TLS"):
-        joining.join(given, "key", False, ts.get_target(), None, print)
+        worker.join(given, "key", False, ts.get_target(), None, print)
 
 
 def test_a_worker_does_not_listen_beyond_loopback_without_tls(offline):
     with pytest.raises(ts.ClusterError, match=r"this worker .* without TLS"):
-        joining.join("tcp://127.0.0.1:1", "key", False, ts.get_target(), "0.0.0.0", print)
+        worker.join("tcp://127.0.0.1:1", "key", False, ts.get_target(), "0.0.0.0", print)
 
 
 def test_an_existing_client_is_held_to_the_same_rule():

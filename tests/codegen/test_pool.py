@@ -124,7 +124,7 @@ def test_concurrent_callers_share_the_pool():
 
 def in_fresh_process(check):
     code = f"import test_pool; test_pool.{check.__name__}()"
-    path = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    path = os.pathsep.join(map(str, [Path(__file__).parent, Path(__file__).parents[1] / "support"]))
     subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "PYTHONPATH": path}, timeout=300)
 
 

@@ -92,6 +92,6 @@ def call_in_a_thread_that_flushes(path):
 
 def test_neither_the_caller_nor_the_workers_flush_because_some_library_does(tmp_path):
     ts.compile(parse("(float[n] x) => (float[n] y) { y = Add(x, x) }"), threads=2).save(tmp_path / "m.tsm")
-    folders = [str(folder) for folder in Path(__file__).parents[:2]]
+    folders = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "support")]
     code = f"import sys; sys.path += {folders}; import test_subnormals as t; t.call_in_a_thread_that_flushes('m.tsm')"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=300)

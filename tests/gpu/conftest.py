@@ -1,8 +1,7 @@
 import pytest
 from simulated_gpu import simulated
 
-from tensmith import device
-from tensmith.target import get_target
+from tensmith.target import cuda_driver, get_target
 
 
 @pytest.fixture(params=["simulated", "hardware"])
@@ -17,6 +16,6 @@ def gpu(request):
 
 @pytest.fixture
 def hardware():
-    if not device.present():
+    if not cuda_driver.present():
         pytest.skip("there is no GPU")
     return get_target("cuda")

@@ -13,7 +13,7 @@ import small_models
 from graphs import traced, weight
 
 import tensmith as ts
-from tensmith import device, kernels, ops
+from tensmith import kernels, ops
 from tensmith.dispatch import Choice
 from tensmith.dtypes import float32
 from tensmith.errors import ConfigError, TargetError, UnsupportedError
@@ -22,7 +22,7 @@ from tensmith.kernels.base import Problem
 from tensmith.ops.products import Matmul
 from tensmith.plan.planner import problem_of
 from tensmith.runtime.gpu.launches import Launches
-from tensmith.target import get_target
+from tensmith.target import cuda_driver, get_target
 
 
 def assemble(artifact, arch, folder):
@@ -120,7 +120,7 @@ def test_an_unknown_architecture_is_refused():
 
 
 def test_without_a_gpu_a_model_compiles_and_says_why_it_cannot_run():
-    if device.present():
+    if cuda_driver.present():
         pytest.skip("there is a GPU")
     model = ts.compile(dense(), target="cuda")
     assert b".target sm_80" in model.artifact.objects[1]

@@ -16,13 +16,14 @@ from onnx_text import floats
 from simulated_gpu import Driver, simulated
 
 import tensmith as ts
-from tensmith import autotune, compiler, device, ops, te
+from tensmith import autotune, compiler, ops, te
 from tensmith.autotune.measure import open_measurer
 from tensmith.dtypes import int64
 from tensmith.errors import InputError, RunError, TargetError
 from tensmith.runtime.gpu import arrays, resources
 from tensmith.runtime.gpu.arrays import DeviceArray, LentMemory
 from tensmith.runtime.gpu.context import Context
+from tensmith.target import cuda_driver
 
 
 def classifier(target):
@@ -30,7 +31,7 @@ def classifier(target):
 
 
 def on_gpu(array):
-    with device.Current() as cuda:
+    with cuda_driver.Current() as cuda:
         memory = LentMemory(cuda, array.nbytes)
         resources.copy(cuda, memory.address, array.ctypes.data, array.nbytes)
     return DeviceArray(memory, array.shape, ts.dtypes.as_dtype(array.dtype))
@@ -216,7 +217,7 @@ def test_a_driver_that_is_older_than_the_bindings_names_the_way_out():
         with pytest.raises(TargetError, match="cuda-bindings<13"):
             classifier("sm_80")(floats(5, 16))
         driver.CUDA_VERSION = 12090
-        assert device.present()
+        assert cuda_driver.present()
 
 
 def test_a_forked_child_is_told_why_it_has_no_gpu(gpu):

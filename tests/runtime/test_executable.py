@@ -294,6 +294,6 @@ def peek(offset):
 def test_guarded_runs_show_unwritten_memory_and_stray_reads(tmp_path):
     assert np.isnan(run_guarded(peek(15), {})[0])
     code = "import guarded, pickle, sys; guarded.run_guarded(pickle.load(sys.stdin.buffer), {})"
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(Path(__file__).parents[1])}}
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(Path(__file__).parents[1] / "support")}}
     child = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(peek(16)), **options)
     assert child.returncode == -signal.SIGSEGV

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tensmith import sym
-from tensmith.cache_sweep import BALLAST, ballast_shape
+from tensmith.cache_flush import BALLAST, ballast_shape
 from tensmith.compute.error_bound import allowed_errors
 from tensmith.compute.evaluate import evaluate, evaluate_at, from_array, terms_of
 from tensmith.compute.tensor import Tensor, axes_over, lookup

@@ -12,7 +12,7 @@ from tensmith.arguments import check_amount
 from tensmith.autotune.excerpt import Excerpt
 from tensmith.autotune.runners import LocalBuilder, LocalRunner, RPCRunner
 from tensmith.autotune.task import Task
-from tensmith.cache_sweep import sweep_artifact
+from tensmith.cache_flush import sweep_artifact
 from tensmith.dispatch.records import Trial
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import InputError, TensmithError

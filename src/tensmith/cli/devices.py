@@ -49,7 +49,7 @@ def worker(
 
     It runs whatever code the cluster's users send, so it lets in only those who hold the cluster's certificate.
     """
-    from tensmith.cluster.joining import join
+    from tensmith.cluster.worker import join
     from tensmith.target import get_target
 
     machine = get_target(target, threads)

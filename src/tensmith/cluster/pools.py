@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import dask
 import distributed
 
-from tensmith.cluster import station
-from tensmith.cluster.parcels import Parcel
-from tensmith.cluster.roster import POLL_SECONDS, Member, Roster
+from tensmith.cluster import worker_plugin
+from tensmith.cluster.chunks import Parcel
+from tensmith.cluster.membership import POLL_SECONDS, Member, Roster
 from tensmith.errors import ClusterError
 from tensmith.measuring.workers import Failure
 
@@ -112,11 +112,11 @@ class RemotePool:
             name: bytes(chunk) for name, chunk in (shared.chunks | call.chunks).items() if name not in member.held
         }
         member.held.update(chunks)
-        request = station.Request(self.error, shared.manifest, call.manifest, chunks)
+        request = worker_plugin.Request(self.error, shared.manifest, call.manifest, chunks)
         where = {"workers": [member.address], "resources": self._claim(member), "priority": self._priority}
         try:
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):  # they are sent once
-                return self._roster.client.submit(station.serve, request, pure=False, **where)
+                return self._roster.client.submit(worker_plugin.serve, request, pure=False, **where)
         except distributed.client.ClosedClientError as error:
             raise self._roster.lost() from error
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from distributed import Client
 
+from tensmith.cluster.membership import Member, Roster, connect
 from tensmith.cluster.pools import DevicePool, RemotePool
-from tensmith.cluster.roster import Member, Roster, connect
-from tensmith.cluster.station import BUILD
+from tensmith.cluster.worker_plugin import BUILD
 from tensmith.errors import ClusterError, RunError, TargetError
 from tensmith.measuring.device import Device
 from tensmith.measuring.workers import Failure, attempt

@@ -13,13 +13,13 @@ from tensmith.compute.schedule import axes_by_spacing
 from tensmith.compute.teams import Teams, share_of, where
 from tensmith.compute.tensor import Guard, Reduce, Tensor, identity, parts, unflatten
 from tensmith.compute.view import View, index_of
-from tensmith.device import MOST_THREADS
 from tensmith.loops import builder as b
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr, postorder
 from tensmith.loops.ir import WARP
 from tensmith.loops.vectors import across_lanes
 from tensmith.sym import Dim, Symbol
+from tensmith.target.cuda_driver import MOST_THREADS
 
 LANES = 4
 

@@ -5,30 +5,30 @@ from typing import Any
 from tensmith.dispatch.overrides import specificity
 from tensmith.dispatch.workload import Choice
 from tensmith.errors import ConfigError, UnsupportedError
-from tensmith.kernels.accumulate import AccumulateKernel
-from tensmith.kernels.append import AppendKernel
-from tensmith.kernels.attention import AttentionKernel
+from tensmith.kernels.attention.flash import AttentionKernel
 from tensmith.kernels.base import Kernel, Problem, UserOp
-from tensmith.kernels.blas import BlasKernel
-from tensmith.kernels.conv import ConvKernel
-from tensmith.kernels.depthwise import DepthwiseKernel
-from tensmith.kernels.determinant import DeterminantKernel
-from tensmith.kernels.entropy import EntropyKernel
+from tensmith.kernels.conv.depthwise_nchw import PlanarKernel
+from tensmith.kernels.conv.depthwise_nhwc import DepthwiseKernel
+from tensmith.kernels.conv.direct import ConvKernel
+from tensmith.kernels.conv.few_outputs import ThinKernel
+from tensmith.kernels.conv.grouped import GroupedKernel
+from tensmith.kernels.conv.winograd import WinogradKernel
+from tensmith.kernels.gemm.blas import BlasKernel
 from tensmith.kernels.gemm.matmul import MatmulKernel
+from tensmith.kernels.gemm.weight_only import PackedMatmulKernel
 from tensmith.kernels.generic import Generic
 from tensmith.kernels.gpu import GPU_KERNELS
-from tensmith.kernels.grouped import GroupedKernel
-from tensmith.kernels.nonzero import NonZeroKernel
-from tensmith.kernels.packed import PackedMatmulKernel
-from tensmith.kernels.planar import PlanarKernel
-from tensmith.kernels.radix import RadixKernel
 from tensmith.kernels.registry import REGISTERED
-from tensmith.kernels.sampling import SamplingKernel
-from tensmith.kernels.scatter import ScatterKernel
-from tensmith.kernels.sort import SmallestKernel
-from tensmith.kernels.suppress import SuppressKernel
-from tensmith.kernels.thin import ThinKernel
-from tensmith.kernels.winograd import WinogradKernel
+from tensmith.kernels.special.cumsum import AccumulateKernel
+from tensmith.kernels.special.determinant import DeterminantKernel
+from tensmith.kernels.special.entropy import EntropyKernel
+from tensmith.kernels.special.grid_sample import SamplingKernel
+from tensmith.kernels.special.kv_append import AppendKernel
+from tensmith.kernels.special.nms import SuppressKernel
+from tensmith.kernels.special.nonzero import NonZeroKernel
+from tensmith.kernels.special.radix_sort import RadixKernel
+from tensmith.kernels.special.scatter import ScatterKernel
+from tensmith.kernels.special.topk import SmallestKernel
 
 KERNELS: list[type[Kernel[Any, Any]]] = [
     Generic,

@@ -10,9 +10,9 @@ from tensmith.compute.regions import Cut, Tiling
 from tensmith.dispatch.workload import Choice
 from tensmith.dtypes import float32
 from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Space, read_config, require
+from tensmith.kernels.conv.windowed import WindowedKernel, image_tiling
 from tensmith.kernels.gemm.blocking import shares, widths
 from tensmith.kernels.staging import RegionKernel, Stage
-from tensmith.kernels.windowed import WindowedKernel, image_tiling
 
 NAME = "chain"
 Kernels = Sequence[Kernel[Any, Any]]

@@ -19,8 +19,8 @@ from tensmith.compute.tensor import Tensor, axes_over
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import float32
 from tensmith.kernels.base import C, Kernel, Launch, O, Operands, Scratch
+from tensmith.kernels.interleaving import in_words
 from tensmith.kernels.output import Output
-from tensmith.kernels.words import in_words
 from tensmith.loops.builder import when
 from tensmith.loops.expr import all_of, less
 from tensmith.sym import Dim

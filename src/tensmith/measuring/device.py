@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from tensmith.cache_sweep import read_rate, sweep_artifact
+from tensmith.cache_flush import read_rate, sweep_artifact
 from tensmith.errors import TargetError
 from tensmith.runtime.probe import Probe
 from tensmith.target import Target, get_target

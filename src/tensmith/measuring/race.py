@@ -10,7 +10,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tensmith.cache_sweep import BALLAST, Sweep
+from tensmith.cache_flush import BALLAST, Sweep
 from tensmith.dtypes import Array
 from tensmith.measuring.workers import Failure, time_limit
 from tensmith.runtime.abi import HUGE_PAGE

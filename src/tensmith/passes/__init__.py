@@ -11,16 +11,13 @@ from tensmith.passes import (
     enlarging,
     gathers,
     halves,
-    integers,
     joins,
-    packing,
     reductions,
-    requantization,
     siblings,
     slices,
-    tables,
     views,
 )
+from tensmith.passes.quant import integers, lookup_tables, requantization, weight_only
 from tensmith.target import Target
 
 _MODULES = (algebra, branches, enlarging, attention, views, gathers, reductions, borders, joins)
@@ -35,9 +32,9 @@ def simplify(graph: Graph, target: Target | None = None) -> Graph:
     floats are rounded between operators.
     """
     if integers.is_quantized(graph):
-        graph = rewrite(graph, [*integers.rules(target), *packing.rules(target)])[0]
+        graph = rewrite(graph, [*integers.rules(target), *weight_only.rules(target)])[0]
         graph = rewrite(
-            graph, [integers.release, integers.fill_words, requantization.requantize, *tables.rules(target)]
+            graph, [integers.release, integers.fill_words, requantization.requantize, *lookup_tables.rules(target)]
         )[0]
     graph = constants.fold_tables(graph)
     if not (target and target.gpu):

@@ -10,7 +10,7 @@ from tensmith import ops, sym
 from tensmith.compute.tensor import identity
 from tensmith.graph import Value, apply
 from tensmith.graph.rewrite import Site
-from tensmith.kernels.sliding import WIDEST
+from tensmith.kernels.conv.sliding import WIDEST
 from tensmith.ops.elementwise import scalar_of
 from tensmith.ops.padding import Pad
 from tensmith.ops.windows import Conv, Pool, Window

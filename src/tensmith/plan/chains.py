@@ -11,8 +11,8 @@ from tensmith.dispatch.workload import Choice, Workload
 from tensmith.graph import Graph
 from tensmith.kernels import chain
 from tensmith.kernels.base import Kernel, Space
+from tensmith.kernels.conv.windowed import WindowedKernel
 from tensmith.kernels.staging import RegionKernel
-from tensmith.kernels.windowed import WindowedKernel
 from tensmith.plan.ir import Group, Step
 from tensmith.plan.sites import Sizes, at_sizes
 

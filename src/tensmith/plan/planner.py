@@ -14,8 +14,8 @@ from tensmith.dispatch.records import MIXED, Machine
 from tensmith.dispatch.workload import Choice
 from tensmith.graph import Graph, Node, Value, known
 from tensmith.kernels.base import Problem, likely_size
+from tensmith.kernels.conv.windowed import WindowedKernel
 from tensmith.kernels.registry import replaces_a_default
-from tensmith.kernels.windowed import WindowedKernel
 from tensmith.ops.control import Control, ReadSizes
 from tensmith.ops.windows import Conv
 from tensmith.plan.chains import Member, Run, find_runs

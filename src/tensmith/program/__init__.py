@@ -1,8 +1,8 @@
 """From a graph and its Plan to a Program: sizes, checks, memory, launches and control flow."""
 
 from tensmith.program.entry import entry_points
+from tensmith.program.gpu.launches import list_launches
 from tensmith.program.ir import Program
-from tensmith.program.launches import list_launches
 from tensmith.program.lower import make_program
 from tensmith.program.tables import table_functions
 

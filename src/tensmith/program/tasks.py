@@ -24,7 +24,7 @@ from tensmith.loops.builder import Pointer, bind, index_from, trace
 from tensmith.loops.expr import Expr, Var
 from tensmith.plan import Group, Step
 from tensmith.plan.planner import problem_of
-from tensmith.program.threads import trace_kernel
+from tensmith.program.gpu.threads import trace_kernel
 from tensmith.program.weights import Packing
 from tensmith.runtime.abi import SCRATCH_HEADER
 from tensmith.sym import Dim, Shape, Symbol

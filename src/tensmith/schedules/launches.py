@@ -9,9 +9,9 @@ from tensmith.compute import tensor as t
 from tensmith.compute.regions import named, whole
 from tensmith.compute.view import View
 from tensmith.kernels.base import Launch, Operands, Scratch
-from tensmith.kernels.dense import has_dense_rows, in_memory, is_row_major, result_view, tail
+from tensmith.kernels.extern import has_dense_rows, in_memory, is_row_major, result_view, tail
 from tensmith.kernels.generic import computing
-from tensmith.kernels.rowwise import for_each_row
+from tensmith.kernels.special.rowwise import for_each_row
 from tensmith.loops.builder import thread_index
 from tensmith.loops.external import call_external
 from tensmith.schedules.nest import Nest, Task, loops_over

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tensmith import device
-from tensmith.device import Gpu
 from tensmith.errors import TargetError
+from tensmith.target import cuda_driver
+from tensmith.target.cuda_driver import Gpu
 from tensmith.target.description import Target
 from tensmith.target.options import Options
 
@@ -48,6 +48,6 @@ def cuda_target(options: Options, arch: str | None = None) -> Target:
 
 def _present() -> Gpu:
     """This machine's GPU, as the latest architecture whose code it runs. Without one, the oldest that is supported."""
-    found = device.present()
+    found = cuda_driver.present()
     known = [gpu.capability for gpu in ARCHITECTURES.values() if found and gpu.capability <= found.capability]
     return replace(found, capability=max(known)) if found and known else ARCHITECTURES["sm_80"]

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from tensmith.device import Gpu, obstacle
 from tensmith.dtypes import DType, as_dtype, bfloat16, float32, int16, int32
 from tensmith.errors import TargetError
+from tensmith.target.cuda_driver import Gpu, obstacle
 from tensmith.target.options import near_matches
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from tensmith.compute.view import Layout, View
 from tensmith.kernels.base import Scratch
 from tensmith.kernels.gemm.microkernels.base import Microkernel, scale_vector
 from tensmith.kernels.gemm.tile import repeated
-from tensmith.kernels.words import in_words
+from tensmith.kernels.interleaving import in_words
 from tensmith.loops.builder import Pointer, loop
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import vector_steps

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
-from tensmith.device import Gpu
 from tensmith.dtypes import float32
 from tensmith.kernels.base import C, Kernel, O, Problem
 from tensmith.sym import Dim
 from tensmith.target import Target
+from tensmith.target.cuda_driver import Gpu
 
 
 class GpuKernel(Kernel[O, C]):

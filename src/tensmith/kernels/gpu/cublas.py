@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
 from tensmith.dtypes import float32, int32
-from tensmith.kernels import dense
+from tensmith.kernels import extern
 from tensmith.kernels.base import Launch, NoKnobs, Operands, Problem, Scratch
 from tensmith.kernels.gpu.base import GpuKernel, fixed, is_plain
 from tensmith.kernels.gpu.products import MatmulBatch
@@ -47,7 +47,7 @@ class CublasMatmul(GpuKernel[Matmul, NoKnobs]):
         count, rows, columns, depth = batch.sizes
         a = yield from self._readable(batch.left(operands.inputs[0]), operands)
         b = yield from self._readable(batch.right(operands.inputs[1]), operands)
-        result = dense.result_view(self.problem.output, dense.is_row_major, operands)
+        result = extern.result_view(self.problem.output, extern.is_row_major, operands)
 
         def multiply(task: Dim, scratch: Scratch) -> None:
             """The transpose of the result is the product of the transposes, in the other order."""
@@ -55,11 +55,11 @@ class CublasMatmul(GpuKernel[Matmul, NoKnobs]):
             call_external(PRODUCT, *shape, *b[:3], *a[:3], result.base.address, columns, rows * columns, count)
 
         yield Launch(1, multiply)
-        yield from dense.tail(result, operands, self.target)
+        yield from extern.tail(result, operands, self.target)
 
     def _readable(self, matrices: Matrices, operands: Operands) -> Generator[Launch, None, _Strided]:
         tensor = Tensor(matrices.shape, float32, lambda index: matrices.tensor[matrices.locate(*index)[0]])
-        view = yield from dense.in_memory(tensor, lambda view: _strided(view) is not None, operands, self.target)
+        view = yield from extern.in_memory(tensor, lambda view: _strided(view) is not None, operands, self.target)
         return cast(_Strided, _strided(view))
 
 

@@ -13,7 +13,6 @@ from tensmith.compute.lower import read
 from tensmith.compute.teams import where
 from tensmith.compute.tensor import identity, unflatten
 from tensmith.compute.view import Layout
-from tensmith.device import MOST_THREADS
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Launch, Operands, Problem, Scratch, Space, require
 from tensmith.kernels.gpu.base import GpuKernel, fixed, gpu_of, is_plain
@@ -23,6 +22,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.ops.windows import Conv, Pool
 from tensmith.sym import Dim, Shape
+from tensmith.target.cuda_driver import MOST_THREADS
 
 _MOST_TAPS = 81  # they are all unrolled
 _MOST_WEIGHTS = 64  # floats that a thread holds by default

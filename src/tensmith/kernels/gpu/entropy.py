@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tensmith.dtypes import uint64
 from tensmith.kernels.base import Launch, NoKnobs, Operands, Scratch
-from tensmith.kernels.entropy import EntropyKernel
 from tensmith.kernels.gpu.base import GpuKernel
+from tensmith.kernels.special.entropy import EntropyKernel
 from tensmith.loops.builder import call
 from tensmith.ops.randomness import Entropy
 from tensmith.sym import Dim

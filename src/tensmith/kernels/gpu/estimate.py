@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.device import Gpu
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.gpu.tiles import QUAD, REGISTERS, Sizes, TileConfig, Tiles
 from tensmith.loops.ir import WARP
+from tensmith.target.cuda_driver import Gpu
 
 _SCHEDULERS = 4  # of a multiprocessor, each of which issues one instruction of one warp in a cycle
 _PORTABLE_SHARED = 99 << 10  # bytes that a block may have on every supported GPU

@@ -14,8 +14,8 @@ from tensmith.dtypes import Array
 from tensmith.kernels.base import Launch, O, Operands, Problem, Space, require
 from tensmith.kernels.gpu import estimate
 from tensmith.kernels.gpu.base import GpuKernel, fixed, gpu_of, is_plain
-from tensmith.kernels.gpu.contraction import Contraction
 from tensmith.kernels.gpu.estimate import Gather
+from tensmith.kernels.gpu.gemm import Contraction
 from tensmith.kernels.gpu.staging import Matrices, Packed, pack
 from tensmith.kernels.gpu.tiles import QUAD, Sizes, TileConfig, Tiles
 from tensmith.loops import builder as b

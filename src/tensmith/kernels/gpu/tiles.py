@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensmith.device import MOST_THREADS, Gpu
 from tensmith.dtypes import float32
+from tensmith.target.cuda_driver import MOST_THREADS, Gpu
 
 QUAD = 4  # floats in the widest load
 REGISTERS = 1 << 16  # of a multiprocessor

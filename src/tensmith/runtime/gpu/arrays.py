@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensmith import device
 from tensmith.dtypes import ALL, Array, DType, bfloat16
 from tensmith.errors import InputError
 from tensmith.runtime.artifact import TensorSpec
@@ -20,6 +19,7 @@ from tensmith.runtime.checks import Shape
 from tensmith.runtime.gpu import resources
 from tensmith.runtime.gpu.resources import DEFAULT_STREAM, DeviceMemory
 from tensmith.runtime.memory import address_of
+from tensmith.target import cuda_driver
 
 _CUDA, _MANAGED = 2, 13  # DLPack's numbers for kinds of memory
 _MOST_SPARE = 4  # blocks for one output
@@ -98,7 +98,7 @@ class Borrowed:
         self.address: int = tensor.data + tensor.offset
         self.shape: Shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
         self.size = math.prod(self.shape) * spec.dtype.size
-        if tensor.device_id != device.ORDINAL:
+        if tensor.device_id != cuda_driver.ORDINAL:
             raise InputError(
                 f"{role} {spec.name!r} is on GPU {tensor.device_id}, but models run on the first. "
                 "Move it there, or choose the GPU with CUDA_VISIBLE_DEVICES."
@@ -180,7 +180,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """A copy on the host."""
         array = np.empty(self.shape, self.dtype)
-        with device.Current() as cuda:
+        with cuda_driver.Current() as cuda:
             resources.copy(cuda, address_of(array), self.address, array.nbytes)
         return array
 
@@ -190,7 +190,7 @@ class DeviceArray:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA, device.ORDINAL
+        return _CUDA, cuda_driver.ORDINAL
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
@@ -201,7 +201,7 @@ class DeviceArray:
         self._memory.streams.add(stream or DEFAULT_STREAM)
         disguised = np.asarray(_Disguise(self))
         tensor = _tensor_in(capsule := disguised.__dlpack__())
-        tensor.device_type, tensor.device_id, tensor.code = _CUDA, device.ORDINAL, _code(self._type)
+        tensor.device_type, tensor.device_id, tensor.code = _CUDA, cuda_driver.ORDINAL, _code(self._type)
         return capsule
 
 

@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from tensmith import device
-from tensmith.device import checked
 from tensmith.dtypes import Array
 from tensmith.errors import TargetError
 from tensmith.runtime.artifact import Artifact, TensorSpec
@@ -21,6 +19,8 @@ from tensmith.runtime.gpu.cublas import Cublas
 from tensmith.runtime.gpu.launches import HOST_STATUS, STATUS, TABLE, Launch, Launches
 from tensmith.runtime.gpu.resources import DeviceMemory, PinnedMemory, Resource
 from tensmith.runtime.memory import address_of
+from tensmith.target import cuda_driver
+from tensmith.target.cuda_driver import checked
 
 _REPEATS = 8  # of a kernel between two events, which cost as much as a small kernel does
 _RESERVED, _GRANULE = 1024, 128  # bytes of shared memory that the driver adds for each block, and rounds to
@@ -32,7 +32,11 @@ class Loaded:
 
     def __init__(self, cuda: Any, artifact: Artifact) -> None:
         assert artifact.target.gpu
-        self.artifact, self.overlaps, self._gpu = artifact, artifact.target.gpu.overlaps_launches, device.describe()
+        self.artifact, self.overlaps, self._gpu = (
+            artifact,
+            artifact.target.gpu.overlaps_launches,
+            cuda_driver.describe(),
+        )
         self.program = Launches.from_bytes(artifact.objects[0])
         self.weights = DeviceMemory(cuda, artifact.weights.nbytes)
         resources.copy(cuda, self.weights.address, address_of(artifact.weights), artifact.weights.nbytes)

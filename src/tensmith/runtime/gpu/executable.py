@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tensmith import device
 from tensmith.dtypes import Array
 from tensmith.errors import InputError, TargetError
 from tensmith.runtime import checks
@@ -19,6 +18,7 @@ from tensmith.runtime.executable import Feeds, check_number, check_threads, erro
 from tensmith.runtime.gpu.arrays import Borrowed, DeviceRecycler, is_on_gpu
 from tensmith.runtime.gpu.context import Context, Loaded
 from tensmith.runtime.watch import Stop, check_stop
+from tensmith.target import cuda_driver
 
 
 class GpuExecutable:
@@ -27,12 +27,12 @@ class GpuExecutable:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         assert artifact.target.gpu
         self.artifact, self.threads = artifact, check_threads(threads)
-        if obstacle := device.obstacle(artifact.target.gpu):
+        if obstacle := cuda_driver.obstacle(artifact.target.gpu):
             raise TargetError(
                 f"this machine cannot run code for {artifact.target.name}: {obstacle}. "
                 "Save the model for a machine with a GPU, or compile for the target 'host' to run it here."
             )
-        self._current = device.Current()
+        self._current = cuda_driver.Current()
         with self._current as cuda:
             self._loaded = Loaded(cuda, artifact)
         self._names = {spec.name for spec in artifact.inputs}
@@ -113,7 +113,7 @@ class GpuExecutable:
             words[port.word] = port.pinned.address if isinstance(y, np.ndarray) else y.address
         streams.update(y.stream for y in destinations if type(y) is Borrowed)
         while len(streams) > 1:
-            device.checked(cuda.cuStreamSynchronize(streams.pop()))
+            cuda_driver.checked(cuda.cuStreamSynchronize(streams.pop()))
         if status := context.run(*streams):
             raise error_of(status, self.artifact)
         for port, y in zip(context.outputs, results, strict=True):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tensmith import device
-from tensmith.device import checked
 from tensmith.dtypes import Array
 from tensmith.errors import TensmithError
+from tensmith.target import cuda_driver
+from tensmith.target.cuda_driver import checked
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY, for which DLPack has the same number
 
@@ -19,10 +19,10 @@ DEFAULT_STREAM = 1  # CU_STREAM_LEGACY, for which DLPack has the same number
 class Resource:
     def __init__(self, handle: Any, destroy: Callable[[Any], Any]) -> None:
         self.handle = handle
-        weakref.finalize(self, _release, device.Current(), destroy, self.handle).atexit = False
+        weakref.finalize(self, _release, cuda_driver.Current(), destroy, self.handle).atexit = False
 
 
-def _release(current: device.Current, destroy: Callable[[Any], Any], handle: Any) -> None:
+def _release(current: cuda_driver.Current, destroy: Callable[[Any], Any], handle: Any) -> None:
     with suppress(TensmithError), current:  # after a fault or a fork there is nothing left to free
         destroy(handle)
 

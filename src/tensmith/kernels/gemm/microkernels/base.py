@@ -1,4 +1,7 @@
-"""What a microkernel provides. The base class is the plain one: a dot instruction on the operands as they are."""
+"""What a microkernel provides. The base class is the plain one: a dot instruction on the operands as they are.
+
+That covers int8 too, where the target has an instruction that sums four products of bytes.
+"""
 
 from __future__ import annotations
 

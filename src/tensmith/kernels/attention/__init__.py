@@ -1,0 +1,1 @@
+"""Fused attention: flash attention for many queries, and flash decoding for few."""

@@ -1,0 +1,170 @@
+"""Flash decoding: attention for a query or two, where reading the keys and values is most of the cost.
+
+Threads divide the keys, and heads that share keys meet each block of them together, so every byte is read once. Each
+task leaves the softmax of its own block, and a second launch joins those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensmith import sym
+from tensmith.codegen.subnormals import flushing_subnormals
+from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
+from tensmith.compute.schedule import fill
+from tensmith.compute.tensor import Tensor, axes_over, dims_in, parts, reduce
+from tensmith.compute.view import View
+from tensmith.dtypes import float32
+from tensmith.graph import TensorType
+from tensmith.kernels.attention.softmax import base_of, in_scratch, largest_of, matrix_of, weigh
+from tensmith.kernels.base import Launch, Operands, Problem, Scratch
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Microkernel
+from tensmith.kernels.gemm.packing import Right
+from tensmith.kernels.gemm.tile import FLOAT_DOT
+from tensmith.kernels.gemm.tile_shapes import best_tile
+from tensmith.kernels.generic import computing
+from tensmith.loops import expr as e
+from tensmith.loops.builder import Pointer, Register, loop
+from tensmith.loops.expr import Expr
+from tensmith.loops.vectors import across_rows, lane_mask, vector_steps
+from tensmith.ops.fused_attention import Attention
+from tensmith.sym import Dim, Shape
+from tensmith.target import CACHE_LINE
+
+FEW_QUERIES = 3  # they do not repay turning the keys
+_MOST_HEADS = 8  # in a task
+
+
+def decoding(problem: Problem[Attention], operands: Operands, block: int, wanted: Dim) -> Iterator[Launch]:
+    """The two launches, which have no tasks if `wanted` is 0. `block` is the most keys in a task."""
+    *batch, queries, channels = problem.output.shape
+    keys, group = operands.inputs[1].shape[-1], _sharing_heads(operands.inputs[1:3], problem.output.shape)
+    blocks = (*batch, sym.minimum(queries, FEW_QUERIES), sym.ceil_div(keys, block))
+    sums, largest, totals = (operands.temporary(TensorType(float32, x)) for x in ((*blocks, channels), blocks, blocks))
+    space = whole((*batch, blocks[-1]))
+    tiling = Tiling((*[Cut(1)] * (len(batch) - 1), *[Cut(group)] * bool(batch), Cut(1)), tuple(range(len(space))))
+
+    def body(task: Dim, scratch: Scratch) -> None:
+        *heads, number = tiling.tile(space, task)
+        start = number.start * block
+        work = _Block(problem, operands, tuple(heads), group, Span(start, sym.minimum(keys - start, block), block))
+        work.attend(number.start, sums, largest, totals, scratch)
+
+    yield Launch(tiling.count(space) * wanted, body)
+    result = _joined(problem, sums.tensor(), largest.tensor(), totals.tensor())
+    joining = computing(operands.epilogue(result), operands.outputs[0], problem.target)
+    yield Launch(joining.tasks * wanted, joining.body)
+
+
+def _sharing_heads(tensors: Sequence[Tensor], output: Shape) -> int:
+    """How many neighbouring heads read the same elements of these tensors."""
+    if len(output) < 3 or not isinstance(heads := output[-3], int):
+        return 1
+
+    def shared(count: int) -> bool:
+        *batch, group, head = axes_over((*output[:-3], heads // count, count))
+        matrices = (matrix_of(x, (*batch, group * count + head), output) for x in tensors)
+        nodes = (node for x in matrices for node in e.postorder(x[axes_over(x.shape)], children=parts))
+        return not any(head in sym.free(*dims_in(node)) for node in nodes)
+
+    return next((n for n in range(min(heads, _MOST_HEADS), 1, -1) if heads % n == 0 and shared(n)), 1)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One task: a block of keys, for `group` heads on the last axis of `batch`."""
+
+    problem: Problem[Attention]
+    operands: Operands
+    batch: Region
+    group: int
+    keys: Span
+
+    @property
+    def lanes(self) -> int:
+        return self.problem.target.lanes(float32)
+
+    def _head(self, number: Dim) -> Shape:
+        return tuple(span.start + (number if axis == len(self.batch) else 0) for axis, span in enumerate(self.batch, 1))
+
+    def _by_key(self, number: int, scratch: Scratch) -> View:
+        """Keys or values as [keys, channels], with the channels side by side: in place, or else staged."""
+        x = matrix_of(self.operands.inputs[number], self._head(0), self.problem.output.shape)
+        matrix = x if number == 2 else Tensor(x.shape[::-1], x.dtype, lambda index: x[index[::-1]])
+        view = View.behind(matrix)
+        if not view or view.stride(0) is None or not view.is_dense_along(1):
+            region = (self.keys, Span.whole(matrix.shape[1]))
+            fill(matrix, view := in_scratch(scratch, region, matrix.shape, self.lanes), region, self.lanes)
+        return view
+
+    def attend(self, number: Dim, sums: View, largest: View, totals: View, scratch: Scratch) -> None:
+        inputs, shape = self.operands.inputs, self.problem.output.shape
+        keys, values = self._by_key(1, scratch), self._by_key(2, scratch)
+        (count, depth), channels = keys.shape, shape[-1]
+        queries = Tensor((*shape[:-1], depth), float32, lambda at: matrix_of(inputs[0], at[:-2], shape)[at[-2:]])
+        with loop(shape[-2]) as query:
+            whole_query, scored = ((*self.batch, Span(query, 1, 1), span) for span in (Span.whole(depth), self.keys))
+            staged = in_scratch(scratch, whole_query, queries.shape, self.lanes)
+            fill(queries, staged, whole_query, self.lanes)
+            scores = in_scratch(scratch, scored, (*shape[:-1], count), self.lanes)
+            for first, active in vector_steps(self.keys.size, self.lanes):
+                key = self.keys.start + first
+                self._prefetch(keys, key + self.lanes)
+                self._prefetch(values, key)
+                with loop(self.group) as head:
+                    row = (*self._head(head), query)
+                    scores.at(*row, key).store(self._scores(staged.at(*row, 0), keys, key, active))
+            if self.problem.op.adjustments:
+                fill(self.problem.op.adjusted(scores.tensor(), *inputs), scores, scored, self.lanes)
+            # Subnormal weights are negligible, and would slow the product.
+            with flushing_subnormals(self.problem.target), loop(self.group) as head:
+                row = (*self._head(head), query)
+                run = (scores.at(*row, self.keys.start), self.keys.size, self.lanes)
+                largest.at(*row, number).store(top := largest_of(*run))
+                totals.at(*row, number).store(weigh(*run, base_of(top), self.problem.op.zero_nan))
+
+            def put(_: Dim, head: Dim, channel: Dim, value: Expr, active: Dim) -> None:
+                sums.at(*self._head(head), query, number, channel).store(value, lane_mask(active, self.lanes))
+
+            left = Left(lambda _, head: scores.at(*self._head(head), query, self.keys.start), self.group, 1)
+            right = Right(lambda at, *_: values.at(self.keys.start, at), values.stride(0) or 0, masked=True)
+            tile = best_tile(self.problem.target, self.group, -(-self.problem.likely(channels) // self.lanes))
+            micro = Microkernel(self.problem.target, FLOAT_DOT, *tile, self.keys.size, 0, 2)
+            multiply(micro, left, right, Span.whole(channels), Results(put), scratch)
+
+    def _prefetch(self, view: View, first: Dim) -> None:
+        """The rows of a vector's worth of keys. The hardware's own prefetching stops at the end of each page."""
+        with loop(self.lanes) as key, loop(sym.ceil_div(view.shape[1] * float32.size, CACHE_LINE)) as line:
+            view.at(first + key, line * (CACHE_LINE // float32.size)).prefetch(2)
+
+    def _scores(self, query: Pointer, keys: View, first: Dim, count: Dim) -> Expr:
+        """Lanes run along the sum, for a vector's worth of keys. Those past the last key repeat it."""
+        lanes = self.lanes
+        rows = [keys.at(first + sym.minimum(key, count - 1), 0) for key in range(lanes)]
+        totals = [Register(e.const(0, float32, lanes)) for _ in rows]
+        for at, active in vector_steps(keys.shape[1], lanes):
+            part = (query + at).load(lanes, mask := lane_mask(active, lanes))
+            for row, total in zip(rows, totals, strict=True):
+                total.set(e.fma((row + at).load(lanes, mask), part, total.get()))
+        return across_rows("add", [total.get() for total in totals])
+
+
+def _joined(problem: Problem[Attention], sums: Tensor, largest: Tensor, totals: Tensor) -> Tensor:
+    blocks = largest.shape[-1:]
+
+    def element(index: Shape) -> Expr:
+        *row, channel = index
+        base = base_of(reduce("max", blocks, lambda block: largest[*row, *block]))
+
+        def weighted(x: Tensor, *inner: Dim) -> Expr:
+            return reduce("add", blocks, lambda at: e.rough_exp(largest[*row, *at] - base) * x[*row, *at, *inner])
+
+        total = weighted(totals)
+        result = weighted(sums, channel) / total
+        if problem.op.zero_nan:  # all weights count as zero, and so is the result, unless a value is not finite
+            return e.select(total > 0, result, reduce("add", blocks, lambda at: sums[*row, *at, channel] * 0.0))
+        return e.select(e.equal(blocks[0], 0), 0, result)
+
+    return Tensor(problem.output.shape, float32, element)

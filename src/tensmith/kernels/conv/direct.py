@@ -1,0 +1,303 @@
+"""Direct convolution as an implicit GEMM: rows are pixels, and the sum runs over taps and channels, with no im2col."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise, permutations, takewhile
+
+from tensmith import sym
+from tensmith.compute.regions import Cut, Region, Span, Tiling
+from tensmith.compute.tensor import Read, Tensor, axes_over, unflatten
+from tensmith.compute.view import Layout, View, index_of
+from tensmith.dtypes import Array, float32
+from tensmith.kernels.base import Launch, Operands, Problem, Scratch, Space, require
+from tensmith.kernels.conv.windowed import WindowedKernel, evenly_spaced, image_tiling
+from tensmith.kernels.gemm.blocking import Split, dot_for, register_space, shares, split_product, widths
+from tensmith.kernels.gemm.kernel import GemmKernel, Kind
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Gemm, Microkernel
+from tensmith.kernels.gemm.packing import Right, prepacked, scaled, staged
+from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, Step, best_tile, step_cycles
+from tensmith.kernels.output import Output
+from tensmith.loops.builder import Pointer, loop
+from tensmith.loops.expr import Apply, Expr
+from tensmith.loops.expr import operands as operands_of
+from tensmith.ops.windows import Conv, Window
+from tensmith.sym import Dim, Shape
+
+_REPAY_PACKING = 1024  # pixels
+TALLEST_SCATTERED = 8  # rows that each need a register for their address
+_FEW_PIXELS, _JOINED_PIXELS = 16, 256  # in an image that shares a task with others, and in that task
+_IMAGE_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class ConvConfig:
+    rows: int  # of the register tile
+    vectors: int
+    depth: int  # input channels in a block of the sum; 0 is all of them
+    unroll: int
+    prefetch: bool  # the next block of weights
+    wrap: bool  # a register tile may run on from one row of the image into the next
+    task_pixels: int
+    task_width: int  # 0 is the image's
+    task_channels: int
+    by_pixels: bool  # what the threads divide
+    microkernel: str = Microkernel.name
+
+
+class ConvKernel(WindowedKernel[Conv, ConvConfig], GemmKernel[Conv, ConvConfig]):
+    name, runs = "conv", Conv
+
+    def __init__(self, problem: Problem[Conv], config: ConvConfig) -> None:
+        super().__init__(problem, config)
+        require(min(config.task_pixels, config.task_channels) > 0 <= config.task_width, "a task cannot be empty")
+        channels, self.depth = problem.inputs[1].shape[:2]
+        assert isinstance(channels, int)
+        self.columns = channels // self.op.groups
+        self._set_microkernel(self.depth, config.depth)
+
+    @classmethod
+    def accepts(cls, problem: Problem[Conv]) -> bool:
+        return all(isinstance(size, int) and size > 0 for size in problem.inputs[1].shape)
+
+    @classmethod
+    def gemm(cls, problem: Problem[Conv]) -> Gemm:
+        """For one group. Its rows are pixels."""
+        (batch, channels, *space), op = map(problem.likely, problem.output.shape), problem.op
+        depth = problem.likely(problem.inputs[1].shape[1])
+        return Gemm(
+            problem.target,
+            dot_for(problem),
+            batch * math.prod(space),
+            channels // op.groups,
+            depth,
+            op.window.taps,
+            reuse=op.window.taps / math.prod(map(min, op.window.size, op.window.strides)),
+            prepacked=problem.is_float32 and problem.constant[1] and op.groups == 1,
+            reads_image=depth <= _IMAGE_CHANNELS,
+        )
+
+    @classmethod
+    def default_for(cls, problem: Problem[Conv], kind: Kind) -> ConvConfig:
+        target, gemm = problem.target, cls.gemm(problem)
+        pixels, columns, depth, lanes = gemm.rows, gemm.columns, gemm.depth, kind.lanes_for(target, kind.dot_for(gemm))
+        (rows, vectors), wrap = cls._tile(problem, pixels, -(-columns // lanes), kind.step(gemm))
+        tile, size = (rows, vectors * lanes), kind.operand_size(gemm)
+        split = split_product(target, pixels, columns, depth, gemm.taps, tile, size, kind.row_blocking)
+        if not problem.constant[1] and pixels <= _REPAY_PACKING and columns >= target.cores * tile[1]:
+            split = Split(pixels, tile[1], False)  # or each thread would pack all the weights
+        block, unroll = kind.default_block(gemm, vectors), kind.default_unroll or cls.unroll_for(gemm)
+        task = (*cls._task(problem, split), split.columns if problem.op.groups == 1 else max(columns, 4 * lanes))
+        by_pixels = split.by_rows or kind.converts_rows  # tasks that share converted rows then follow one another
+        return ConvConfig(rows, vectors, block, unroll, True, wrap, *task, by_pixels, kind.name)
+
+    @staticmethod
+    def unroll_for(gemm: Gemm) -> int:
+        return gemm.depth if gemm.depth <= _IMAGE_CHANNELS else 2
+
+    @classmethod
+    def relative_cycles(cls, problem: Problem[Conv], kind: Kind) -> float:
+        config = cls.default_for(problem, kind)
+        return kind.relative_cycles(cls.gemm(problem), (config.rows, config.vectors), config.task_pixels)
+
+    @classmethod
+    def _task(cls, problem: Problem[Conv], split: Split) -> tuple[int, int]:
+        """Its pixels and its width. Its staged input has to fit in L2, and its halo to be a small part of that."""
+        target, window, gemm = problem.target, problem.op.window, cls.gemm(problem)
+        pixels, depth = gemm.rows, gemm.depth
+        width, has_lines = problem.likely(problem.output.shape[-1]), problem.output.rank > 3
+        pixel_bytes = problem.inputs[0].dtype.size * depth * problem.op.groups
+        staged = pixel_bytes * width * window.strides[-1] * (window.reach[0] + 1)
+        pieces = -(-staged // (target.l2 // 2)) if has_lines else 1
+        task_width = max(-(-width // pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
+        halo = window.reach[0] // window.strides[0] * (task_width or width if has_lines else 1)
+        task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
+        if has_lines and pixels <= task_pixels * target.cores:  # cut in whole lines, and no more often
+            task_pixels += -task_pixels % (task_width or width)
+        if _joins_images(problem) and task_pixels >= pixels:
+            in_cache = target.l2 // 2 // (pixel_bytes * math.prod(window.strides))
+            task_pixels = max(task_pixels, min(_JOINED_PIXELS, in_cache))
+        return task_pixels, task_width
+
+    @classmethod
+    def _tile(cls, problem: Problem[Conv], pixels: int, vectors: int, step: Step) -> tuple[tuple[int, int], bool]:
+        best = partial(best_tile, problem.target, step=step)
+        cycles = partial(step_cycles, problem.target, step=step)
+        width = problem.output.shape[-1]
+        if _joins_images(problem) or not all(isinstance(size, int) and size for size in problem.output.shape[2:]):
+            tallest = TALLEST_OPEN if vectors > 2 else TALLEST_SCATTERED  # too few sums would wait on each other
+            return best(60 * tallest, vectors, tallest), True
+        assert isinstance(width, int)
+        if _is_pointwise(problem.op):
+            straight = wrapped = best(pixels, vectors)
+        else:
+            straight, wrapped = best(width, vectors), best(pixels, vectors, TALLEST_SCATTERED)
+        by_line = cycles(width, vectors, straight) * pixels / width
+        return (straight, False) if by_line <= 1.02 * cycles(pixels, vectors, wrapped) else (wrapped, True)
+
+    @classmethod
+    def space(cls, problem: Problem[Conv]) -> Space:
+        gemm, default, lanes = cls.gemm(problem), cls.default(problem), problem.target.lanes(problem.output.dtype)
+        pixels, columns, width = gemm.rows, gemm.columns, problem.likely(problem.output.shape[-1])
+        return register_space(problem.target, max(pixels, default.rows), -(-columns // lanes), gemm.depth) | {
+            "unroll": sorted({1, 2, 4, default.unroll}),
+            "wrap": [False, True],
+            "task_pixels": shares(pixels, width if problem.output.rank > 3 else 1, [default.task_pixels]),
+            "task_width": widths([problem.likely(n) for n in problem.output.shape[2:]], default.task_width),
+            "task_channels": shares(columns * problem.op.groups, lanes, [default.task_channels]),
+            "by_pixels": [False, True],
+        }
+
+    def packing(self) -> Mapping[int, Callable[[Array], Array]]:
+        def pack(weights: Array) -> Array:
+            grouped = weights.reshape(self.op.groups, self.columns, weights.shape[1], self.op.window.taps)
+            return self.micro.pack(grouped.transpose(0, 3, 2, 1))
+
+        return {1: pack} if self.problem.constant[1] else {}
+
+    def tiling(self) -> Tiling:
+        config = self.config
+        channels = Cut(config.task_channels, self.micro.width if self.op.groups == 1 else self.columns)
+        return image_tiling(
+            self.problem.output.shape, config.task_pixels, config.task_width, channels, config.by_pixels
+        )
+
+    def launches(self, operands: Operands) -> Iterator[Launch]:
+        """Where squeeze-and-excite scales each channel of the input, the scaled map is never made."""
+        if self._takes_scale() and (factors := _channel_scale(operands.inputs[0])):
+            operands = replace(operands, inputs=(factors[0], *operands.inputs[1:]), scale=factors[1])
+        return super().launches(operands)
+
+    def _takes_scale(self) -> bool:
+        """Unless the microkernel scales each row anyway, each thread scales a copy of the weights instead.
+
+        That pays if pixels far outnumber the columns.
+        """
+        window, one_image = self.op.window, self.problem.output.shape[0] == 1 or self.tiling().cuts[0].size == 1
+        floats = self.micro.dot.left == self.micro.dot.right == float32 and self.problem.constant[1]
+        pointwise = self.op.groups == 1 and window == Window.square(1, rank=len(window.size))
+        pixels = self.problem.likely(sym.product(self.problem.output.shape[2:]))
+        pays = self.micro.scales_rows or pixels >= 4 * self.target.cores * self.columns
+        return floats and one_image and pointwise and pays
+
+    def _groups(self, channels: Span) -> Span:
+        if self.op.groups == 1:
+            return Span.whole(1)
+        return Span(*(n // self.columns for n in (channels.start, channels.size, channels.most)))
+
+    def input_channels(self, channels: Span) -> Span:
+        groups = self._groups(channels)
+        return Span(*(n * self.depth for n in (groups.start, groups.size, groups.most)))
+
+    def _any_order(self) -> bool:
+        """Inputs are broadcast one at a time, so a few channels need not be adjacent."""
+        one_at_a_time = self.micro.dot.depth == 1 and not self.micro.converts_rows
+        return one_at_a_time and sym.at_most(self.depth * self.op.groups, self.micro.lanes // 2)
+
+    def reads(self, source: View) -> bool:
+        return super().reads(source) or (self._any_order() and evenly_spaced(source))
+
+    def staging_layout(self, source: View | None, shape: Shape) -> Layout:
+        if self._any_order() and not (source and source.is_dense_along(1)):
+            return Layout.row_major(len(shape))
+        return super().staging_layout(source, shape)
+
+    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
+        window, groups, pixels = self.op.window, self._groups(region[1]), (region[0], *region[2:])
+        if self.micro.converts_rows:  # a strided window of one tap skips pixels
+            read = [stride if size == 1 else 1 for size, stride in zip(window.size, window.strides, strict=True)]
+            source = self._converted(self.needs(region), source, 1, [1, 1, *read], operands, scratch)
+        outer, inner = (
+            ((), pixels)
+            if self.config.wrap or self._runs_on(region, source, output.view)
+            else (pixels[:-1], pixels[-1:])
+        )
+
+        def pixel(line: Dim, row: Dim) -> list[Dim]:
+            offsets = (*_position(line, outer), *_position(row, inner))
+            return [span.start + offset for span, offset in zip(pixels, offsets, strict=True)]
+
+        with loop(groups.size, groups.start) as group:
+
+            def first_tap(line: Dim, row: Dim) -> Pointer:
+                image, *position = pixel(line, row)
+                return source.at(image, group * self.depth, *window.position(position, [0] * len(position)))
+
+            def index(line: Dim, row: Dim, column: Dim) -> Shape:
+                image, *position = pixel(line, row)
+                return (image, group * self.columns + column, *position)
+
+            lines, length = (sym.product(span.size for span in spans) for spans in (outer, inner))
+            left = Left(
+                first_tap,
+                length,
+                source.stride(1) or 0,
+                lines,
+                sym.product(span.most for span in pixels),
+                tap_offsets(window, source),
+                not scratch.holds(source.base),
+            )
+            results = Results.into(output, index, 1, scratch)
+            columns = region[1] if self.op.groups == 1 else Span.whole(self.columns)
+            right = self._right(operands, region[0].start, group, columns, scratch)
+            multiply(self.micro, left, right, columns, results, scratch)
+
+    def _runs_on(self, region: Region, *views: View) -> bool:
+        """Whether the region's pixels are evenly spaced in each view, so that wrapping costs nothing."""
+        axes = [axis for axis in (0, *range(2, len(region))) if region[axis].size != 1]
+        pairs = [(view.stride(a), view.stride(b), region[b].size) for view in views for a, b in pairwise(axes)]
+        return _is_pointwise(self.op) and all(inner is not None and outer == inner * n for outer, inner, n in pairs)
+
+    def _right(self, operands: Operands, image: Dim, group: Dim, columns: Span, scratch: Scratch) -> Right:
+        micro, window, weights = self.micro, self.op.window, operands.inputs[1]
+        if operands.scale and not micro.scales_rows:
+            return scaled(micro, operands.packed[1], operands.scale, image, columns, scratch)
+        if self.problem.constant[1]:
+            start = group * micro.packed_size(window.taps, self.columns)
+            return prepacked(micro, operands.packed[1] + start, window.taps, self.config.prefetch)
+
+        def element(index: Shape) -> Expr:
+            tap, channel, column = index
+            return weights[(group * self.columns + column, channel, *unflatten(tap, window.size))]
+
+        matrix = Tensor((window.taps, self.depth, self.columns), weights.dtype, element)
+        return staged(micro, matrix, columns, scratch, group)
+
+
+def tap_offsets(window: Window, source: View) -> list[tuple[int, Dim]]:
+    """For each axis of the window, its taps and how far apart they lie in the input."""
+    axes = enumerate(zip(window.size, window.dilations, strict=True), 2)
+    return [(taps, (source.stride(axis) or 0) * gap) for axis, (taps, gap) in axes]
+
+
+def _joins_images(problem: Problem[Conv]) -> bool:
+    """One small image does not repay reading the weights, so a task takes several if a run brings them."""
+    batch, _, *space = problem.output.shape
+    return not isinstance(batch, int) and sym.at_most(sym.product(space), _FEW_PIXELS)
+
+
+def _is_pointwise(op: Conv) -> bool:
+    return op.window.taps == 1 and set(op.window.strides) == {1}
+
+
+def _channel_scale(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """If it is a stored tensor times a stored number for each image and channel: those two."""
+    value = tensor[index_of(axes_over(tensor.shape))]
+    if not isinstance(value, Apply) or value.op != "mul" or not all(isinstance(x, Read) for x in value.args):
+        return None
+
+    def factor(side: int) -> Tensor:
+        return Tensor(tensor.shape, tensor.dtype, lambda index: operands_of(tensor[index])[side])
+
+    for x, scale in permutations(map(factor, range(2))):
+        if (view := View.behind(scale)) and View.behind(x) and sym.free(view.offset).isdisjoint(view.axes[2:]):
+            return x, View(view.base, view.shape[:2], view.axes[:2], view.offset).tensor()
+    return None
+
+
+def _position(number: Dim, spans: Region) -> Shape:
+    """`unflatten`, without a remainder for the outermost span that is longer than 1, whose size may be open."""
+    single = len(list(takewhile(lambda span: span.size == 1, spans)))
+    return (*[0] * single, *unflatten(number, [span.size for span in spans[single:]]))

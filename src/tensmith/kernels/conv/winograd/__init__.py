@@ -1,0 +1,5 @@
+"""Winograd convolution: transform tiles of the input, multiply at each position of a tile, transform back."""
+
+from tensmith.kernels.conv.winograd.kernel import WinogradKernel
+
+__all__ = ["WinogradKernel"]

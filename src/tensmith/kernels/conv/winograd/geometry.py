@@ -1,0 +1,145 @@
+"""How a convolution is cut into Winograd tiles.
+
+A strided convolution is an unstrided one with a smaller window over the input's phases, taken as more channels. A
+dilated one is several undilated ones, interleaved.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from tensmith import sym
+from tensmith.compute.regions import Region, Span, each_index, whole
+from tensmith.compute.tensor import flatten
+from tensmith.dtypes import Array
+from tensmith.kernels.base import Problem, require
+from tensmith.kernels.conv.windowed import halo
+from tensmith.kernels.conv.winograd.transforms import LARGEST, transforms
+from tensmith.loops import expr as e
+from tensmith.loops.vectors import lane_mask, vector_steps
+from tensmith.ops.windows import Conv, Window
+from tensmith.sym import Dim, Shape
+
+
+def phase_taps(window: Window) -> tuple[int, ...]:
+    return tuple(-(-size // stride) for size, stride in zip(window.size, window.strides, strict=True))
+
+
+def tile_sizes(window: Window) -> tuple[list[int], list[int]]:
+    """The heights and the widths that there are interpolation points for."""
+    heights, widths = ([*range(1, LARGEST + 2 - r)] if r > 1 else [1] for r in (1, *phase_taps(window))[-2:])
+    return heights, widths
+
+
+def rounding(window: Window, height: int, width: int) -> float:
+    """How much larger the errors of such a tile are than those of the plain sum."""
+    axes = zip((width, height), reversed(phase_taps(window)), strict=False)
+    return math.prod(transforms(m, r).rounding for m, r in axes)
+
+
+class Geometry:
+    def __init__(self, problem: Problem[Conv], height: int, width: int) -> None:
+        self.window = window = problem.op.window
+        heights, widths = tile_sizes(window)
+        require(
+            height in heights and width in widths, f"a tile's height is one of {heights}, and its width of {widths}"
+        )
+        self.taps = phase_taps(window)
+        self.tile = (height, width)[-len(self.taps) :]
+        self.transforms = [transforms(m, r) for m, r in zip(self.tile, self.taps, strict=True)]
+        self.positions = math.prod(t.size for t in self.transforms)
+        self.channels = problem.likely(problem.inputs[1].shape[1])
+        self.depth = self.channels * math.prod(window.strides)
+        # The outputs that interleaved tiles cover between them.
+        self.blocks = tuple(m * dilation for m, dilation in zip(self.tile, window.dilations, strict=True))
+
+    def position(self, at: Shape) -> Dim:
+        return flatten(at, [t.size for t in self.transforms])
+
+    def output(self, corner: Shape, at: Shape) -> Shape:
+        return tuple(c + i * dilation for c, i, dilation in zip(corner, at, self.window.dilations, strict=True))
+
+    def joins_phases(self, lanes: int) -> bool:
+        """With few channels, the phases along a row are adjacent in memory and share a vector."""
+        return self.channels <= lanes // 2
+
+    def run(self, lanes: int) -> int:
+        """The values of the depth that are read as adjacent ones."""
+        return self.channels * (self.window.strides[-1] if self.joins_phases(lanes) else 1)
+
+    def input_vectors(self, lanes: int, unroll: bool = False) -> Iterator[tuple[Shape, Dim, Dim, e.Expr | None]]:
+        """Covers all phases and channels: a phase, the offset from its first channel, the depth there, and a mask."""
+        strides, run = self.window.strides, self.run(lanes)
+        phases = (*strides[:-1], strides[-1] * self.channels // run)
+        with ExitStack() as loops:
+            for phase in product(*map(range, phases)) if unroll else [loops.enter_context(each_index(whole(phases)))]:
+                for start, active in vector_steps(run, lanes):
+                    yield phase, start, flatten(phase, phases) * run + start, lane_mask(active, lanes)
+
+    def cells(self, space: Region) -> Region:
+        """What the tiles of these outputs read, in steps of the stride."""
+        axes = zip(space, self.blocks, self.taps, self.window.dilations, strict=True)
+        return tuple(
+            Span(span.start, *(sym.round_up(n, block) + (taps - 1) * dilation for n in (span.size, span.most)))
+            for span, block, taps, dilation in axes
+        )
+
+    def needs(self, space: Region) -> Region:
+        """Whole tiles: every value in one reaches all its outputs, if only to cancel out."""
+        axes = zip(space, self.blocks, strict=True)
+        covered = tuple(Span(span.start, sym.round_up(span.size, n), sym.round_up(span.most, n)) for span, n in axes)
+        size = tuple(taps * stride for taps, stride in zip(self.taps, self.window.strides, strict=True))
+        return halo(replace(self.window, size=size), covered)
+
+    def phased(self, weights: Array) -> Array:
+        """[outputs, channels, *window] -> [taps of a phase, (phase, channel), outputs]"""
+        pairs = list(zip(self.taps, self.window.strides, strict=True))
+        spare = ((0, taps * stride - size) for (taps, stride), size in zip(pairs, self.window.size, strict=True))
+        split = np.pad(weights, [(0, 0), (0, 0), *spare]).reshape(*weights.shape[:2], *np.ravel(pairs))
+        order = (*range(2, split.ndim, 2), *range(3, split.ndim, 2), 1, 0)
+        return split.transpose(order).reshape(math.prod(self.taps), self.depth, -1)
+
+
+class Tiles:
+    """The tiles that cover a region, numbered in row-major order."""
+
+    def __init__(self, geometry: Geometry, region: Region) -> None:
+        self.geometry, self.images, self.space = geometry, region[0], region[2:]
+        self.counts = self._counts([span.size for span in (self.images, *self.space)])
+        self.count = sym.product(self.counts)
+        self.most = sym.product(self._counts([span.most for span in (self.images, *self.space)]))
+
+    def _counts(self, sizes: Sequence[Dim]) -> list[Dim]:
+        """Images, then for each axis its blocks and the tiles that interleave in one."""
+        axes = zip(sizes[1:], self.geometry.blocks, self.geometry.window.dilations, strict=True)
+        return [sizes[0], *(n for size, block, dilation in axes for n in (sym.ceil_div(size, block), dilation))]
+
+    @contextmanager
+    def each(self) -> Iterator[tuple[Dim, Dim, Shape]]:
+        """Its number, its image and its first output."""
+        with each_index([Span.whole(count) for count in self.counts]) as index:
+            yield flatten(index, self.counts), self.images.start + index[0], self._corner(index)
+
+    @contextmanager
+    def each_row(self) -> Iterator[tuple[Dim, Shape]]:
+        """For each row of tiles, its image and its first output, without the last axis."""
+        with each_index([Span.whole(count) for count in self.counts[:-2]]) as index:
+            yield self.images.start + index[0], self._corner(index)
+
+    def _corner(self, index: Shape) -> Shape:
+        axes = zip(self.space, index[1::2], self.geometry.blocks, index[2::2], strict=False)
+        return tuple(span.start + block * size + phase for span, block, size, phase in axes)
+
+    def holds(self, position: Shape, at: Sequence[int]) -> e.Expr:
+        """Whether the output at `at` in its tile is in the region. The last block may stick out."""
+        inside: e.Expr = e.TRUE
+        geometry = self.geometry
+        axes = zip(self.space, geometry.blocks, geometry.window.dilations, position, at, strict=True)
+        for span, block, dilation, i, offset in axes:
+            if (offset + 1) * dilation > min(rest or block for rest in sym.possible_values(span.size % block) or [1]):
+                inside = inside & e.less(i, span.stop)
+        return inside

@@ -1,0 +1,158 @@
+"""A matmul by packed weights. One row is bound by memory, and many by arithmetic; one build serves both."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensmith.compute.regions import Cut, Region, Span, Tiling
+from tensmith.compute.view import Layout, View
+from tensmith.dtypes import Array, float32, int32
+from tensmith.kernels.base import Operands, Problem, Scratch, Space, require, spaced_rows
+from tensmith.kernels.gemm.blocking import register_space, shares
+from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
+from tensmith.kernels.gemm.microkernels import Microkernel
+from tensmith.kernels.gemm.tile import FLOAT_DOT
+from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, best_tile
+from tensmith.kernels.gemm.weight_only.microkernel import (
+    UnpackingMicrokernel,
+    dot_for_rounded,
+    round_block,
+    rounded_size,
+    unpacked_once,
+)
+from tensmith.kernels.gemm.weight_only.weights import Weights, in_panels, words_in_panels
+from tensmith.kernels.output import Output
+from tensmith.kernels.staging import RegionKernel
+from tensmith.loops import expr as e
+from tensmith.loops.builder import loop, otherwise, when
+from tensmith.ops.packed import GRANULE, PackedMatmul
+from tensmith.sym import Shape
+from tensmith.target import Dot
+
+_FEW_ROWS = 2  # they do not repay storing unpacked floats
+_TASK_ROWS = 72  # enough to repay unpacking, and few enough that threads divide a short prompt's rows
+_SPARE_REGISTERS = 3  # for a mask, an activation and a product
+_TASKS_PER_CORE = 8
+_MOST_TASK_BYTES = 1 << 18
+_AHEAD = 4096  # about twice what a core reads while it waits for main memory
+_LONGEST_BLOCK = 1 << 16  # whose sum fits an int32
+
+
+@dataclass(frozen=True)
+class PackedConfig:
+    rows: int  # of the register tile
+    vectors: int
+    depth: int  # of a block of floats that is unpacked for many rows; 0 is all of it
+    ahead: int  # bytes to prefetch ahead
+    task_rows: int
+    task_columns: int
+
+
+def _dot(problem: Problem[PackedMatmul]) -> Dot:
+    return dot_for_rounded(problem.target) if problem.op.rounds else FLOAT_DOT
+
+
+class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
+    name, runs = "packed_matmul", PackedMatmul
+
+    def __init__(self, problem: Problem[PackedMatmul], config: PackedConfig) -> None:
+        super().__init__(problem, config)
+        require(config.task_rows > 0 and config.task_columns > 0, "a task needs rows and columns")
+        require(config.ahead >= 0, "it cannot prefetch backwards")
+        blocks = problem.inputs[2].shape[0]
+        assert isinstance(blocks, int)
+        self.dot, self.blocks = _dot(problem), blocks
+        self.floats = Microkernel(
+            self.target, FLOAT_DOT, config.rows, config.vectors, blocks * self.op.block, config.depth, 2
+        )
+
+    @classmethod
+    def accepts(cls, problem: Problem[PackedMatmul]) -> bool:
+        block = problem.op.block
+        return all(problem.constant[1:]) and block % GRANULE == 0 and block <= _LONGEST_BLOCK
+
+    @staticmethod
+    def _sizes(problem: Problem[PackedMatmul]) -> tuple[int, int, int]:
+        """The rows to be ready for, the vectors in a row, and the lanes."""
+        (rows, columns), lanes = problem.output.shape, problem.target.lanes(float32)
+        return max(rows, 1) if isinstance(rows, int) else 2 * _TASK_ROWS, -(-problem.likely(columns) // lanes), lanes
+
+    @classmethod
+    def default(cls, problem: Problem[PackedMatmul]) -> PackedConfig:
+        target, (rows, vectors, lanes), dot = problem.target, cls._sizes(problem), _dot(problem)
+        if dot == FLOAT_DOT:
+            height, width = best_tile(target, rows, min(vectors, 4), TALLEST_OPEN)
+        else:  # narrow, since each vector of codes takes two registers; the float totals may spill
+            width = min(vectors, 2)
+            height = min(rows, TALLEST_OPEN, (target.registers - 2 * width - _SPARE_REGISTERS) // width)
+        panels, panel_bytes = -(-vectors // width), max(1, problem.likely(problem.inputs[1].shape[0]) * width * lanes)
+        in_task = max(1, min(panels // (_TASKS_PER_CORE * target.cores), _MOST_TASK_BYTES // panel_bytes))
+        depth = max(GRANULE, target.l1 * 2 // 3 // (float32.size * width * lanes))
+        return PackedConfig(height, width, depth, _AHEAD, _TASK_ROWS, in_task * width * lanes)
+
+    @classmethod
+    def space(cls, problem: Problem[PackedMatmul]) -> Space:
+        (rows, vectors, lanes), default = cls._sizes(problem), cls.default(problem)
+        floats = _dot(problem) == FLOAT_DOT
+        target = problem.target if floats else replace(problem.target, registers=problem.target.registers * 2 // 3)
+        registers = register_space(target, rows, vectors, 0)
+        return {
+            "rows": sorted({*registers["rows"], default.rows}),
+            "vectors": sorted({*registers["vectors"], default.vectors}),
+            "depth": sorted({default.depth, *(64, 128, 256) * floats}),
+            "ahead": [0, _AHEAD // 2, _AHEAD, 2 * _AHEAD, 4 * _AHEAD],
+            "task_rows": shares(rows, 1, [default.task_rows]),
+            "task_columns": shares(vectors * lanes, lanes, [default.task_columns]),
+        }
+
+    def layout(self) -> Layout:
+        return Layout.row_major(2)
+
+    def packing(self) -> Mapping[int, Callable[[Array], Array]]:
+        packs = (words_in_panels, in_panels, in_panels)[: len(self.problem.inputs) - 1]
+        return {i: partial(pack, width=self.floats.width) for i, pack in enumerate(packs, 1)}
+
+    def tiling(self) -> Tiling:
+        """Threads divide the rows, so that each rounds only its own. With few rows that leaves them the columns."""
+        return Tiling((Cut(self.config.task_rows), Cut(self.config.task_columns, self.floats.width)), (0, 1))
+
+    def needs(self, region: Region) -> Region:
+        return region[0], Span.whole(self.floats.depth)
+
+    def reads(self, source: View) -> bool:
+        return source.stride(-1) == 1
+
+    def staging_layout(self, source: View | None, shape: Shape) -> Layout:
+        return spaced_rows(Layout.row_major(2), shape, float32)
+
+    def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
+        (rows, columns), floats, packed = region, self.floats, operands.packed
+        weights = Weights(
+            self.op, floats.lanes, floats.width, self.config.ahead, packed[1].of(int32), packed[2], packed.get(3)
+        )
+        left = Left(lambda _, row: source.at(rows.start + row, 0), rows.size, 1, most_rows=rows.most)
+        left = self._rounded(left, rows, weights, scratch) if self.op.rounds else left
+        results = Results(
+            lambda _, row, column, value, active: output.put((rows.start + row, column), -1, value, active), output.cost
+        )
+        few = e.less_equal(rows.size, _FEW_ROWS) if self.dot == FLOAT_DOT else e.TRUE
+        with when(few):
+            if e.truth(few) is not False:
+                height = min(floats.rows, _FEW_ROWS) if self.dot == FLOAT_DOT else floats.rows
+                micro = UnpackingMicrokernel(self.target, self.dot, height, floats.vectors, weights)
+                by_blocks = replace(left, taps=[(self.blocks, rounded_size(self.dot, self.op.block))])
+                multiply(micro, by_blocks, micro.right(self.blocks), columns, results, scratch)
+        with otherwise():
+            if not e.truth(few):
+                distant = replace(left, distant=not self.op.rounds and not scratch.holds(source.base))
+                multiply(floats, distant, unpacked_once(floats, weights, scratch), columns, results, scratch)
+
+    def _rounded(self, left: Left, rows: Span, weights: Weights, scratch: Scratch) -> Left:
+        """`left` with its rows rounded to 8 bits in scratch, once for all of a thread's tasks on those rows."""
+        size = rounded_size(self.dot, self.op.block)
+        shape = (rows.most, self.blocks * size)
+        layout = spaced_rows(Layout.row_major(2), shape, self.dot.left)
+        rounded = scratch.view(layout, self.dot.left, shape)
+        with scratch.unless_held(rows.start, rows.size), loop(rows.size) as row, loop(self.blocks) as block:
+            round_block(self.dot, weights, left.row(0, row) + block * self.op.block, rounded.at(row, 0) + block * size)
+        return replace(left, row=lambda _, row: rounded.at(row, 0))

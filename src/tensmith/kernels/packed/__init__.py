@@ -1,5 +1,0 @@
-"""Products with weights of a few bits, which come from memory packed and are unpacked in registers."""
-
-from tensmith.kernels.packed.kernel import PackedMatmulKernel
-
-__all__ = ["PackedMatmulKernel"]

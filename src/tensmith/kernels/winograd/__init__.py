@@ -1,5 +1,0 @@
-"""Winograd convolution: transform tiles of the input, multiply at each position of a tile, transform back."""
-
-from tensmith.kernels.winograd.kernel import WinogradKernel
-
-__all__ = ["WinogradKernel"]

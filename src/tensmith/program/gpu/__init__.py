@@ -1,0 +1,1 @@
+"""A Program as a GPU runs it: a list of launches in place of entry points."""

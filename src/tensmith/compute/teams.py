@@ -12,7 +12,7 @@ from tensmith.loops import builder as b
 from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.loops.ir import WARP
-from tensmith.sym import Dim
+from tensmith.sym import Dim, ceil_div
 
 Share = list[tuple[Dim, Expr]]  # items, each with whether it exists
 
@@ -23,9 +23,9 @@ def share_of(count: int, member: Dim, members: int, most: int = 4) -> Iterator[S
 
     A thread stalls when it first uses what it loaded, so it should load for all the items before it uses any.
     """
-    steps = -(-count // members)
-    rounds = -(-steps // most)
-    length = -(-steps // max(rounds, 1))
+    steps = ceil_div(count, members)
+    rounds = ceil_div(steps, most)
+    length = ceil_div(steps, max(rounds, 1))
     with b.loop(rounds) as number:
         items = ((number * length + step) * members + member for step in range(length))
         yield [(item, e.less(item, count)) for item in items]

@@ -61,9 +61,9 @@ class ThreadSchedule:
         longest = max(domain.count for domain in (self.within, *self.terms.values()))
         self.adjacent = any(self._as_read(x, [*rows, *x.axes])[-1] in x.axes for x in self.reductions)
         crowded = max(enough // self.rows.count, WARP if self.adjacent else 1)
-        self.team = _power_of_two(min(-(-longest // terms), crowded, MOST_THREADS))
+        self.team = _power_of_two(min(sym.ceil_div(longest, terms), crowded, MOST_THREADS))
         self.threads = max(threads, self.team)
-        self.blocks = -(-self.rows.count * self.team // self.threads)
+        self.blocks = sym.ceil_div(self.rows.count * self.team, self.threads)
 
     def _as_read(self, x: Reduce, axes: Sequence[Symbol]) -> list[Symbol]:
         """The axes, with the one last along which the reduction's terms lie closest."""

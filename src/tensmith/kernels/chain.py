@@ -13,6 +13,7 @@ from tensmith.kernels.base import Kernel, Launch, Operands, Problem, Space, read
 from tensmith.kernels.conv.windowed import WindowedKernel, image_tiling
 from tensmith.kernels.gemm.blocking import shares, widths
 from tensmith.kernels.staging import RegionKernel, Stage
+from tensmith.sym import ceil_div, round_up
 
 NAME = "chain"
 Kernels = Sequence[Kernel[Any, Any]]
@@ -140,7 +141,7 @@ def _halo_pays(kernels: Kernels, config: ChainConfig) -> bool:
     first, halo, (pixels, width, _) = kernels[0].problem, max(map(_halo, kernels[1:])), _extent(kernels[-1])
     across = config.task_width or width
     pieces = ((pixels // width, config.task_pixels // across), (width, across))
-    again = math.prod(1 + (-(-size // piece) - 1) * halo / size for size, piece in pieces) - 1
+    again = math.prod(1 + (ceil_div(size, piece) - 1) * halo / size for size, piece in pieces) - 1
     cycles = first.likely(first.op.flops(*first.inputs)) / first.likely(first.output.size) / 4  # for each vector
     in_l3 = kernels[1].problem.inputs[0].dtype.size * first.likely(first.output.size) <= first.target.l3 // 4
     return again * cycles <= _STORING_CYCLES * (len(kernels) - 1) * (1 if in_l3 else 2)
@@ -155,12 +156,12 @@ def _sized(kernels: Kernels, length: int) -> ChainConfig:
     staged = sum(_staged_bytes(producer, consumer, channels) for producer, consumer in pairwise(kernels))
     most = max(_TASK_START, int(target.l2 * (0.75 if halo else 0.2) * pixels / staged))
     across = width if most >= 6 * halo * width else min(width, max(16, math.isqrt(2 * most)))
-    lines, slices = pixels // width, -(-outputs // channels) if is_channelwise(kernels[-1]) else 1
+    lines, slices = pixels // width, ceil_div(outputs, channels) if is_channelwise(kernels[-1]) else 1
 
     def cost(height: int) -> float:
-        bands = -(-lines // height)
-        tasks = bands * -(-width // across) * slices
-        idle = -(-tasks // target.cores) * target.cores / tasks * (1 + 0.3 / tasks)
+        bands = ceil_div(lines, height)
+        tasks = bands * ceil_div(width, across) * slices
+        idle = round_up(tasks, target.cores) / tasks * (1 + 0.3 / tasks)
         return idle * (bands * (height + _TASK_START / 8 / across) + (bands - 1) * halo)
 
     height = min(range(max(1, min(lines, most // across)), 0, -1), key=cost)

@@ -220,7 +220,7 @@ def thread_index(threads: int) -> Symbol:
 
 
 def shared(dtype: DType, count: int) -> Pointer:
-    _emit(ir.Shared(result := _result(pointer), -(-count * dtype.size // 16) * 16))
+    _emit(ir.Shared(result := _result(pointer), sym.round_up(count * dtype.size, 16)))
     return Pointer(result, dtype)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tensmith.dtypes import int32
 from tensmith.loops import expr as E
 from tensmith.loops.expr import Apply, Expr
+from tensmith.sym import ceil_div
 from tensmith.target import Target
 
 
@@ -32,7 +33,7 @@ def _permuted(intrinsic: str, low: Expr, high: Expr, index: Expr) -> Expr:
     lanes, count = low.lanes, index.lanes
     if count == lanes:
         return E.intrinsic(intrinsic, int32, lanes, low, index, high)
-    width = lanes if count < lanes else -(-count // (2 * lanes)) * lanes
+    width = lanes if count < lanes else ceil_div(count, 2 * lanes) * lanes
     halves = (E.shuffle(index, index, [(start + i) % count for i in range(width)]) for start in (0, width))
     first, second = (_permuted(intrinsic, low, high, half) for half in halves)
     return E.shuffle(first, second, range(count))

@@ -42,7 +42,7 @@ def cut_long_window(site: Site) -> Value | None:
         return None
     (x, w), window = site.inputs, op.window
     taps, dilation = window.size[-1], window.dilations[-1]
-    pieces, terms = -(-taps // WIDEST), []
+    pieces, terms = sym.ceil_div(taps, WIDEST), []
     if op.groups == 1 or w.shape[:2] != (op.groups, 1) or not 1 < pieces <= _MOST_PARTS:
         return None
     for start, stop in pairwise(taps * piece // pieces for piece in range(pieces + 1)):

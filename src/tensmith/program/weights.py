@@ -11,6 +11,7 @@ from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.disposable import Disposal, is_disposed_of
 from tensmith.runtime.memory import allocate_weights
 from tensmith.runtime.parallel import drain
+from tensmith.sym import round_up
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Weights:
             if packing and kind not in self._packed_bytes:  # the first of its kind shows how large they all are
                 array, packing = packing.pack(array), None
                 self._packed_bytes[kind] = array.nbytes
-            start = -(-self._size // ALIGNMENT) * ALIGNMENT
+            start = round_up(self._size, ALIGNMENT)
             self._places[key], self._size = Weight(start), start + self._packed_bytes.get(kind, array.nbytes)
             self._parts.append((slice(start, self._size), array, packing))
         return self._places[key]

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, overload
 from weakref import WeakValueDictionary
 
 import xxhash
@@ -277,6 +277,10 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Dim, b: Dim) -> Dim: ...
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
@@ -286,6 +290,10 @@ def trunc_div(a: Dim, b: Dim) -> Dim:
     return maximum(a, 0) // b - maximum(-a, 0) // b
 
 
+@overload
+def round_up(a: int, multiple: int) -> int: ...
+@overload
+def round_up(a: Dim, multiple: int) -> Dim: ...
 def round_up(a: Dim, multiple: int) -> Dim:
     return ceil_div(a, multiple) * multiple
 

@@ -18,6 +18,7 @@ from tensmith.graph import TensorType
 from tensmith.runtime.disposable import DisposableAllocator
 from tensmith.runtime.memory import WORTH_CHECKING, check_usable
 from tensmith.runtime.reading import FileVersion
+from tensmith.sym import ceil_div
 
 ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.ALL}
 _NIBBLE_TYPES: dict[int, DType] = {TensorProto.INT4: dtypes.int8, TensorProto.UINT4: dtypes.uint8}  # read as bytes
@@ -73,7 +74,7 @@ class TensorReader:
 
     def _nibbles(self, tensor: TensorProto, shape: tuple[int, ...]) -> Array:
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = self._external(tensor, dtypes.uint8, (-(-math.prod(shape) // 2),))
+            data = self._external(tensor, dtypes.uint8, (ceil_div(math.prod(shape), 2),))
             tensor = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data.tobytes())
         return numpy_helper.to_array(tensor)
 

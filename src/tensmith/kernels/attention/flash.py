@@ -50,7 +50,7 @@ class AttentionConfig:
 def _tile(problem: Problem[Attention], columns: int) -> tuple[int, int]:
     """The register tile for a product of a task's queries with so many columns."""
     target, queries, granule = problem.target, problem.output.shape[-2], _TASK_QUERIES.granule
-    vectors = -(-columns // target.lanes(float32))
+    vectors = sym.ceil_div(columns, target.lanes(float32))
     if isinstance(queries, int):
         return best_tile(target, min(max(queries, 1), 4 * granule), vectors, granule)
     return best_tile(target, 4 * granule, vectors, TALLEST_OPEN)

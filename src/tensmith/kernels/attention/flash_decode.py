@@ -130,7 +130,7 @@ class _Block:
 
             left = Left(lambda _, head: scores.at(*self._head(head), query, self.keys.start), self.group, 1)
             right = Right(lambda at, *_: values.at(self.keys.start, at), values.stride(0) or 0, masked=True)
-            tile = best_tile(self.problem.target, self.group, -(-self.problem.likely(channels) // self.lanes))
+            tile = best_tile(self.problem.target, self.group, sym.ceil_div(self.problem.likely(channels), self.lanes))
             micro = Microkernel(self.problem.target, FLOAT_DOT, *tile, self.keys.size, 0, 2)
             multiply(micro, left, right, Span.whole(channels), Results(put), scratch)
 

@@ -23,7 +23,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import SHUFFLED_STRIDE, lane_mask, load_strided, vector_steps
 from tensmith.ops.windows import Conv, Pool, Window
-from tensmith.sym import Dim, Shape
+from tensmith.sym import Dim, Shape, ceil_div
 
 _RUN = 8  # rows of outputs in registers
 
@@ -65,7 +65,7 @@ class PlanarKernel(WindowedKernel[Conv | Pool, PlanarConfig]):
 
     @classmethod
     def space(cls, problem: Problem[Conv | Pool]) -> Space:
-        return {"task_pixels": [-(-cls.default(problem).task_pixels * n // 4) for n in (1, 2, 4, 8, 32)]}
+        return {"task_pixels": [ceil_div(cls.default(problem).task_pixels * n, 4) for n in (1, 2, 4, 8, 32)]}
 
     def layout(self) -> Layout:
         return Layout.row_major(self.problem.output.rank)

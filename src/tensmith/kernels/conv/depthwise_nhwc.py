@@ -21,7 +21,7 @@ from tensmith.loops.builder import Pointer, loop
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.ops.windows import Conv, Pool
-from tensmith.sym import Dim, Shape
+from tensmith.sym import Dim, Shape, ceil_div
 
 Accumulator = Callable[[Dim, Run], None]  # fills a run's totals, for one image
 
@@ -62,7 +62,7 @@ class DepthwiseKernel(WindowedKernel[Conv | Pool, DepthwiseConfig]):
         batch, channels, *space = map(problem.likely, problem.output.shape)
         lanes, pixels = target.lanes(problem.output.dtype), batch * int(np.prod(space))
         columns = max(4, min(14, target.registers * 5 // 8, target.registers - cls._held_weights(problem) - 1))
-        task_channels = min(-(-channels // lanes), 4) * lanes
+        task_channels = min(ceil_div(channels, lanes), 4) * lanes
         # The staged input should stay in L1, but a halo that is large beside the tile costs more than L2 does.
         in_l1 = target.l1 // (4 * task_channels * int(np.prod(window.strides)))
         task_pixels = max(in_l1, 2 * space[-1] * (window.reach[0] - 1)) if len(space) > 1 else in_l1

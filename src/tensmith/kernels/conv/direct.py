@@ -83,7 +83,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig], GemmKernel[Conv, ConvConfig])
     def default_for(cls, problem: Problem[Conv], kind: Kind) -> ConvConfig:
         target, gemm = problem.target, cls.gemm(problem)
         pixels, columns, depth, lanes = gemm.rows, gemm.columns, gemm.depth, kind.lanes_for(target, kind.dot_for(gemm))
-        (rows, vectors), wrap = cls._tile(problem, pixels, -(-columns // lanes), kind.step(gemm))
+        (rows, vectors), wrap = cls._tile(problem, pixels, sym.ceil_div(columns, lanes), kind.step(gemm))
         tile, size = (rows, vectors * lanes), kind.operand_size(gemm)
         split = split_product(target, pixels, columns, depth, gemm.taps, tile, size, kind.row_blocking)
         if not problem.constant[1] and pixels <= _REPAY_PACKING and columns >= target.cores * tile[1]:
@@ -110,8 +110,8 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig], GemmKernel[Conv, ConvConfig])
         width, has_lines = problem.likely(problem.output.shape[-1]), problem.output.rank > 3
         pixel_bytes = problem.inputs[0].dtype.size * depth * problem.op.groups
         staged = pixel_bytes * width * window.strides[-1] * (window.reach[0] + 1)
-        pieces = -(-staged // (target.l2 // 2)) if has_lines else 1
-        task_width = max(-(-width // pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
+        pieces = sym.ceil_div(staged, target.l2 // 2) if has_lines else 1
+        task_width = max(sym.ceil_div(width, pieces), 16, 2 * window.reach[-1]) if pieces > 1 and window.taps > 1 else 0
         halo = window.reach[0] // window.strides[0] * (task_width or width if has_lines else 1)
         task_pixels = max(split.rows, min(halo, pixels // (2 * target.cores))) if window.taps > 1 else split.rows
         if has_lines and pixels <= task_pixels * target.cores:  # cut in whole lines, and no more often
@@ -141,7 +141,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig], GemmKernel[Conv, ConvConfig])
     def space(cls, problem: Problem[Conv]) -> Space:
         gemm, default, lanes = cls.gemm(problem), cls.default(problem), problem.target.lanes(problem.output.dtype)
         pixels, columns, width = gemm.rows, gemm.columns, problem.likely(problem.output.shape[-1])
-        return register_space(problem.target, max(pixels, default.rows), -(-columns // lanes), gemm.depth) | {
+        return register_space(problem.target, max(pixels, default.rows), sym.ceil_div(columns, lanes), gemm.depth) | {
             "unroll": sorted({1, 2, 4, default.unroll}),
             "wrap": [False, True],
             "task_pixels": shares(pixels, width if problem.output.rank > 3 else 1, [default.task_pixels]),

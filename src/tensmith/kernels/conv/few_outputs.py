@@ -24,7 +24,7 @@ from tensmith.loops.builder import Pointer, loop
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import across_rows, lane_mask, vector_steps
 from tensmith.ops.windows import Conv
-from tensmith.sym import Dim, Shape
+from tensmith.sym import Dim, Shape, ceil_div, round_up
 
 _LEAST_LINES = 8  # of the image in a task, so that halos are a small part of what it stages
 
@@ -96,7 +96,7 @@ class ThinKernel(WindowedKernel[Conv, ThinConfig]):
     def compute(self, region: Region, source: View, operands: Operands, output: Output, scratch: Scratch) -> None:
         images, channels, *lines, across = region
         lanes, window = self.lanes, self.op.window
-        each = -(-self.depth // lanes) * lanes * window.taps
+        each = round_up(self.depth, lanes) * window.taps
         with each_index((images, *lines)) as (image, *line):
             for first, count in runs(across, lanes):
                 with loop(channels.size, channels.start) as channel:
@@ -114,7 +114,7 @@ class ThinKernel(WindowedKernel[Conv, ThinConfig]):
         def weight(first: Dim, tap: Dim) -> Expr:
             return (weights + first * taps + tap * lanes).load(lanes)
 
-        long_sums = LongSums(run.totals, -(-self.problem.likely(self.depth) // lanes), taps)
+        long_sums = LongSums(run.totals, ceil_div(self.problem.likely(self.depth), lanes), taps)
         for first, active in vector_steps(self.depth, lanes):
             with long_sums.round(first // lanes):
                 run.convolve(partial(load, first, active), partial(weight, first), unroll=False)

@@ -70,7 +70,7 @@ class BlasKernel(Kernel[Matmul, NoKnobs]):
         """Each call packs its operands anew, so there are few calls, and they divide the larger operand."""
         problem, (*batch, rows, columns) = self.problem, self.problem.output.shape
         work = problem.likely(rows * columns * problem.inputs[0].shape[-1])
-        parts = min(-(-self.target.cores // problem.likely(sym.product(batch))), max(1, work // _LEAST_SHARED))
+        parts = min(sym.ceil_div(self.target.cores, problem.likely(sym.product(batch))), max(1, work // _LEAST_SHARED))
         granule = CACHE_LINE // problem.output.dtype.size
         by_rows = problem.likely(rows) > problem.likely(columns)
         cut = Cut(sym.round_up(sym.ceil_div(rows if by_rows else columns, parts), granule), granule)

@@ -7,6 +7,7 @@ from typing import Any
 from tensmith.dispatch.workload import Knob
 from tensmith.kernels.base import Problem
 from tensmith.kernels.gemm.tile_shapes import tile_shapes
+from tensmith.sym import ceil_div, round_up
 from tensmith.target import Dot, Target
 
 MEMORY_BYTES = 12  # that arrive from main memory in a cycle, for all cores together
@@ -46,15 +47,15 @@ def split_product(
     if by_rows and right <= target.l2 // 3:
         tasks = min(tasks, target.cores * max(1, rows // (wants.fewest * target.cores)))
         in_cache = max(tile[0], int(target.l2 * wants.beside_weights) // (4 * depth))
-        return Split(min(in_cache, max(tile[0], -(-rows // tasks))), columns, True)
-    blocks = -(-left // int(target.l2 * wants.beside_panel))
-    panels = -(-columns // tile[1])
+        return Split(min(in_cache, max(tile[0], ceil_div(rows, tasks))), columns, True)
+    blocks = ceil_div(left, int(target.l2 * wants.beside_panel))
+    panels = ceil_div(columns, tile[1])
     uneven = panels % target.cores != 0 and panels < 4 * target.cores
     if by_rows or uneven or (wants.unshared and blocks > 1):
-        blocks = -(-blocks // target.cores) * target.cores
-    idle = -(-target.cores // panels) if tasks >= target.cores else 1  # too few panels to go round
+        blocks = round_up(blocks, target.cores)
+    idle = ceil_div(target.cores, panels) if tasks >= target.cores else 1  # too few panels to go round
     blocks = min(blocks, max(min(idle, rows), rows // (2 * tile[0])))
-    return Split(-(-rows // blocks), tile[1] * max(1, panels * blocks // (2 * tasks)), by_rows or blocks > 1)
+    return Split(ceil_div(rows, blocks), tile[1] * max(1, panels * blocks // (2 * tasks)), by_rows or blocks > 1)
 
 
 def dot_for(problem: Problem[Any]) -> Dot:
@@ -78,7 +79,7 @@ def register_space(target: Target, rows: int, vectors: int, depth: int) -> dict[
 def shares(extent: int, least: int = 1, also: Iterable[int] = ()) -> list[Knob]:
     """Sizes that cut `extent` into an even or a small number of pieces."""
     counts = (1, 2, 3, 4, 6, 8, 12, 14, 16, 24, 28, 32, 48, 56, 64, 96, 128, 256, 512)
-    return sorted({-(-extent // count // least) * least for count in counts} | set(also))
+    return sorted({round_up(ceil_div(extent, count), least) for count in counts} | set(also))
 
 
 def overlapped(computing: float, waiting: float) -> float:

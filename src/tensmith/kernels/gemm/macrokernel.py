@@ -99,7 +99,7 @@ class _Panel:
     def active(self) -> list[Dim]:
         """The lanes in use in each vector of a row."""
         lanes, size = self.micro.lanes, self.columns.size
-        vectors = -(-size // lanes) if isinstance(size, int) else self.micro.vectors
+        vectors = sym.ceil_div(size, lanes) if isinstance(size, int) else self.micro.vectors
         return [sym.clamp(size - n * lanes, 0, lanes) for n in range(vectors)]
 
     def multiply(self) -> None:
@@ -217,8 +217,8 @@ class _Panel:
         down, across = source.stride(1) or 0, source.stride(2) or 0
         column = self.columns.start + block // micro.blocks * micro.width
         corner = source.at(0, 0, 0) + block % micro.blocks * micro.block * down + column * across
-        strips = -(-micro.width // line) + (down != 1)  # a row that is not aligned ends in one more line
-        each = -(-strips // max(1, min(sym.possible_values(turns) or [strips])))
+        strips = sym.ceil_div(micro.width, line) + (down != 1)  # a row that is not aligned ends in one more line
+        each = sym.ceil_div(strips, max(1, min(sym.possible_values(turns) or [strips])))
         for strip in range(each):
             first = corner + (turn * each + strip) % strips * line * across
             for step in range(steps):

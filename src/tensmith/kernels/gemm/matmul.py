@@ -85,17 +85,18 @@ class MatmulKernel(GemmKernel[Matmul, MatmulConfig]):
     def default_for(cls, problem: Problem[Matmul], kind: Kind) -> MatmulConfig:
         target, gemm = problem.target, cls.gemm(problem)
         rows, columns, depth, lanes = gemm.rows, gemm.columns, gemm.depth, kind.lanes_for(target, kind.dot_for(gemm))
+        in_a_row, step = sym.ceil_div(columns, lanes), kind.step(gemm)
         if isinstance(problem.output.shape[-2], int):
-            height, vectors = best_tile(target, rows, -(-columns // lanes), step=kind.step(gemm))
+            height, vectors = best_tile(target, rows, in_a_row, step=step)
         else:
             rows = max(rows, 16 * TALLEST_OPEN)
-            height, vectors = best_tile(target, 60 * TALLEST_OPEN, -(-columns // lanes), TALLEST_OPEN, kind.step(gemm))
+            height, vectors = best_tile(target, 60 * TALLEST_OPEN, in_a_row, TALLEST_OPEN, step)
         tile, size = (height, vectors * lanes), kind.operand_size(gemm)
         split = split_product(target, rows, columns, depth, 1, tile, size, kind.row_blocking)
         if gemm.batch >= 2 * target.cores:
             split = Split(max(split.rows, min(rows, 128)), max(split.columns, min(columns, 256)), False)
         elif not problem.constant[1] and (split.columns < columns or not cls._stays_packed(problem, columns)):
-            split = replace(split, rows=max(split.rows, min(_REPAY_PACKING, -(-rows // target.cores))))
+            split = replace(split, rows=max(split.rows, min(_REPAY_PACKING, sym.ceil_div(rows, target.cores))))
         elif depth <= _SHALLOW and split.columns >= _LONG_ROW:  # storing is the cost, and is quickest row after row
             split = replace(split, rows=height)
         block, unroll = kind.default_block(gemm, vectors), kind.default_unroll or 2
@@ -111,7 +112,8 @@ class MatmulKernel(GemmKernel[Matmul, MatmulConfig]):
     @classmethod
     def space(cls, problem: Problem[Matmul]) -> Space:
         gemm, default, lanes = cls.gemm(problem), cls.default(problem), problem.target.lanes(problem.output.dtype)
-        return register_space(problem.target, max(gemm.rows, default.rows), -(-gemm.columns // lanes), gemm.depth) | {
+        rows, vectors = max(gemm.rows, default.rows), sym.ceil_div(gemm.columns, lanes)
+        return register_space(problem.target, rows, vectors, gemm.depth) | {
             "task_rows": shares(gemm.rows, 1, [default.task_rows]),
             "task_columns": shares(gemm.columns, lanes, [default.task_columns]),
             "by_rows": [False, True],

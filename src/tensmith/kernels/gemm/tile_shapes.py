@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from tensmith.sym import ceil_div
 from tensmith.target import Target
 
 _FMA_LATENCY = 4  # cycles, with two issued in each
@@ -42,7 +43,7 @@ def step_cycles(target: Target, rows: int, vectors: int, shape: tuple[int, int],
         bound = max(multiplying, (m + n) / 1.8, n * target.vector_bytes / step.l2_bytes)
         return bound + 0.03 * (m + n) if n else 0
 
-    tiles, (panels, last) = -(-rows // shape[0]), divmod(vectors, shape[1])
+    tiles, (panels, last) = ceil_div(rows, shape[0]), divmod(vectors, shape[1])
     low, taller = divmod(rows, tiles)
     heights = ((low, tiles - taller), (low + 1, taller))
     return sum(count * (panels * tile(m, shape[1]) + tile(m, last)) for m, count in heights)

@@ -49,7 +49,7 @@ class ThreadedWindow(GpuKernel[Conv | Pool, WindowConfig]):
         require(config.lanes in _lanes(problem), "the lanes must be 1, 2 or 4, and divide the channels")
         require(0 < config.span <= _WIDEST, f"a thread takes from 1 to {_WIDEST} positions")
         require(0 < config.threads <= MOST_THREADS, f"a block may have from 1 to {MOST_THREADS} threads")
-        self.grid = (images, *space[:-1], -(-space[-1] // config.span), channels // config.lanes)
+        self.grid = (images, *space[:-1], sym.ceil_div(space[-1], config.span), channels // config.lanes)
 
     @classmethod
     def accepts(cls, problem: Windowed) -> bool:
@@ -89,7 +89,7 @@ class ThreadedWindow(GpuKernel[Conv | Pool, WindowConfig]):
             first = (image, vector * self.config.lanes, *position[:-1], position[-1] * self.config.span)
             self._compute(operands, first, e.less(number, count))
 
-        yield Launch(-(-count // threads), body, threads)
+        yield Launch(sym.ceil_div(count, threads), body, threads)
 
     def _compute(self, operands: Operands, first: Shape, exists: Expr) -> None:
         op, lanes, (_, channels, *_, width) = self.op, self.config.lanes, self.problem.output.shape

@@ -13,6 +13,7 @@ import numpy as np
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.gpu.tiles import QUAD, REGISTERS, Sizes, TileConfig, Tiles
 from tensmith.loops.ir import WARP
+from tensmith.sym import ceil_div
 from tensmith.target.cuda_driver import Gpu
 
 _SCHEDULERS = 4  # of a multiprocessor, each of which issues one instruction of one warp in a cycle
@@ -97,10 +98,10 @@ class Costs:
 def cycles(tiles: Any, gpu: Gpu, gather: Gather, costs: Costs) -> Array:
     """On the multiprocessor that gets the most blocks, less what any launch costs."""
     config, sums, threads = tiles.config, tiles.config.rows * tiles.config.columns, tiles.threads
-    blocks = -(-tiles.blocks // gpu.multiprocessors)
+    blocks = ceil_div(tiles.blocks, gpu.multiprocessors)
     fitting = np.minimum(gpu.shared_bytes // (4 * tiles.shared_words), REGISTERS // (threads * (3 * sums // 2 + 48)))
-    waves, warps = -(-blocks // np.maximum(fitting, 1)), -(-threads // WARP) * blocks
-    turns = -(-warps // _SCHEDULERS) + costs.idle_warps * waves
+    waves, warps = ceil_div(blocks, np.maximum(fitting, 1)), ceil_div(threads, WARP) * blocks
+    turns = ceil_div(warps, _SCHEDULERS) + costs.idle_warps * waves
 
     loads = (config.rows + np.maximum(config.columns, QUAD)) * config.depth / QUAD
     products = sums * config.depth
@@ -109,14 +110,14 @@ def cycles(tiles: Any, gpu: Gpu, gather: Gather, costs: Costs) -> Array:
             (config.rows + config.columns / 4) * config.depth / 16,
             sums * config.depth * costs.tensor_product / 16,
         )
-    addresses = -(-tiles.height * tiles.depth // (threads * (1 if gather is Gather.SCALARS else QUAD)))
+    addresses = ceil_div(tiles.height * tiles.depth, threads * (1 if gather is Gather.SCALARS else QUAD))
     copies = addresses * (costs.plain_address if gather is Gather.PLAIN else costs.tap_address)
     issued = (products + loads * costs.load + copies + costs.stage) * turns
     words = tiles.stage_words * tiles.blocks / gpu.multiprocessors
     bounds = issued, loads * costs.shared_load * warps, words * costs.word, costs.latency * waves / tiles.ahead
     stage = sum(bound**3 for bound in bounds) ** (1 / 3)  # they overlap, though not perfectly
 
-    results = -(-sums // (QUAD * config.slices))
+    results = ceil_div(sums, QUAD * config.slices)
     finish = threads * sums * blocks * costs.sum + results * config.slices * costs.slice * waves
     parts = config.splits * math.prod(tiles.sizes[:3]) / gpu.multiprocessors
     second = (config.splits > 1) * (costs.second_launch + parts * costs.part)

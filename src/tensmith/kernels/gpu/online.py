@@ -51,7 +51,7 @@ class OnlineAttention(GpuKernel[Attention, OnlineConfig]):
         *self.batch, self.queries, self.width = fixed(problem.output.shape)
         self.depth, self.length = fixed(problem.inputs[1].shape[-2:])
         self.height, self.chunk = config.rows * config.warps, config.keys * WARP
-        self.quads, self.columns = -(-self.depth // QUAD), -(-self.width // WARP)  # for each thread
+        self.quads, self.columns = sym.ceil_div(self.depth, QUAD), sym.ceil_div(self.width, WARP)  # for each thread
         self.pitch = quad_pitch(self.quads * QUAD)
         # Of the queries, keys, values and weights in shared memory.
         self.words = [n * self.pitch for n in (self.height, self.chunk)]
@@ -82,7 +82,7 @@ class OnlineAttention(GpuKernel[Attention, OnlineConfig]):
         return _KNOBS
 
     def launches(self, operands: Operands) -> Iterator[Launch]:
-        grid = (math.prod(self.batch), -(-self.queries // self.height))
+        grid = (math.prod(self.batch), sym.ceil_div(self.queries, self.height))
 
         def body(block: Dim, scratch: object) -> None:
             _Block(self, operands, *unflatten(block, grid)).run()
@@ -107,7 +107,7 @@ class _Block:
         adjusting = EarlyEpilogue(scores, lambda x: kernel.op.adjusted(x, *self.operands.inputs))
         depth, width = kernel.quads * QUAD, kernel.columns * WARP
         self._stage(queries, self.queries, kernel.pitch, self.top, (kernel.height, depth))
-        with b.loop(-(-kernel.length // kernel.chunk)) as number:
+        with b.loop(sym.ceil_div(kernel.length, kernel.chunk)) as number:
             first = number * kernel.chunk
             self._stage(keys, self.keys, kernel.pitch, first, (kernel.chunk, depth), turned=True)
             self._stage(values, self.values, width, first, (kernel.chunk, width))

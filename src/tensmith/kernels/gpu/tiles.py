@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensmith.dtypes import float32
+from tensmith.sym import ceil_div
 from tensmith.target.cuda_driver import MOST_THREADS, Gpu
 
 QUAD = 4  # floats in the widest load
@@ -66,7 +67,7 @@ class Tiles:
     @cached_property
     def steps(self) -> int:
         """The stages that a block goes through."""
-        return -(-self.sizes.depth // (self.depth * self.config.splits))
+        return ceil_div(self.sizes.depth, self.depth * self.config.splits)
 
     @cached_property
     def ahead(self) -> int:
@@ -80,7 +81,7 @@ class Tiles:
     def grid(self) -> tuple[int, int, int, int]:
         """Blocks by batch, rows, columns and split."""
         sizes = self.sizes
-        return sizes.batch, -(-sizes.rows // self.height), -(-sizes.columns // self.width), self.config.splits
+        return sizes.batch, ceil_div(sizes.rows, self.height), ceil_div(sizes.columns, self.width), self.config.splits
 
     @cached_property
     def blocks(self) -> int:

@@ -61,7 +61,7 @@ class AccumulateKernel(Rowwise[Accumulate]):
         output = self.problem.output
         if lanes == 1 or self.target.gpu:
             return lanes
-        return -(-min(sym.interval(output.shape[2])[1], _STRIP // output.dtype.size) // lanes) * lanes
+        return sym.ceil_div(min(sym.interval(output.shape[2])[1], _STRIP // output.dtype.size), lanes) * lanes
 
 
 def _grouped_steps(length: Dim, group: int) -> Iterator[list[Dim]]:

@@ -14,6 +14,7 @@ from tensmith.ops.packed import GRANULE, PackedMatmul, gather_codes, narrowest, 
 from tensmith.ops.products import Matmul
 from tensmith.ops.quantization import Held, dequantized
 from tensmith.ops.views import Transpose
+from tensmith.sym import round_up
 from tensmith.target import Target
 
 _LONGEST_BLOCK = 256  # a longer chain of additions would round more than the float kernel's does
@@ -35,7 +36,7 @@ def _elements(x: Value) -> Array | None:
 def _block(depth: int, *parameters: Array) -> int:
     """The longest block within which no parameter changes, and which pads the depth little."""
     starts = [np.flatnonzero((x[1:] != x[:-1]).any(1)) + 1 for x in parameters]
-    return int(np.gcd.reduce(np.concatenate([*starts, [_LONGEST_BLOCK, depth + -depth % _PADDED_TO]])))
+    return int(np.gcd.reduce(np.concatenate([*starts, [_LONGEST_BLOCK, round_up(depth, _PADDED_TO)]])))
 
 
 def multiply_packed(site: Site) -> Value | None:

@@ -26,7 +26,7 @@ def trace_kernel(name: str, launch: Launch, gpu: Gpu) -> tuple[ir.Function, int,
     A launch that names no threads was written for a processor. It gets a thread for each task.
     """
     tasks, threads = int(sym.interval(launch.tasks)[1]), launch.threads or ir.WARP
-    blocks = tasks if launch.threads else -(-tasks // threads)
+    blocks = tasks if launch.threads else sym.ceil_div(tasks, threads)
     require(0 < threads <= MOST_THREADS, f"a block may have from 1 to {MOST_THREADS} threads, not {threads}")
     require(blocks <= _MOST_BLOCKS, f"a launch may have {_MOST_BLOCKS} blocks, not {blocks}")
     pitch, scratches = sym.fresh_symbol("pitch", 0, 2**40), list[Scratch]()

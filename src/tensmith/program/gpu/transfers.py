@@ -13,7 +13,7 @@ from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import Expr
 from tensmith.loops.ir import WARP, Function
 from tensmith.runtime.gpu.launches import TABLE
-from tensmith.sym import Dim
+from tensmith.sym import Dim, ceil_div
 
 _THREADS = 256
 _PIECE = 16  # bytes for each thread
@@ -27,7 +27,7 @@ class Port(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return -(-self.size // (_PIECE * _THREADS))
+        return ceil_div(self.size, _PIECE * _THREADS)
 
 
 def table_copy(ports: int) -> tuple[Function, int]:

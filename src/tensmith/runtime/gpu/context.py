@@ -19,6 +19,7 @@ from tensmith.runtime.gpu.cublas import Cublas
 from tensmith.runtime.gpu.launches import HOST_STATUS, STATUS, TABLE, Launch, Launches
 from tensmith.runtime.gpu.resources import DeviceMemory, PinnedMemory, Resource
 from tensmith.runtime.memory import address_of
+from tensmith.sym import ceil_div
 from tensmith.target import cuda_driver
 from tensmith.target.cuda_driver import checked
 
@@ -64,7 +65,7 @@ class Loaded:
 
         So one that uses shared memory asks for just too much for any of them to hold more than its share of blocks.
         """
-        share = -(-launch.blocks // self._gpu.multiprocessors)
+        share = ceil_div(launch.blocks, self._gpu.multiprocessors)
         if not (self.overlaps and launch.shared and share <= _LARGEST_SHARE):
             return launch.shared
         return max(launch.shared, (self._gpu.shared_bytes + _RESERVED) // (share + 1) - _RESERVED + _GRANULE)

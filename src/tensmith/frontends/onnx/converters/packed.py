@@ -44,11 +44,12 @@ def _matmul_n_bits(node: Node) -> Value:
 
 
 def _product(node: Node, op: PackedMatmul, x: Value, depth: int, columns: int) -> Value:
-    blocks = -(-depth // op.block)
+    blocks = sym.ceil_div(depth, op.block)
     codes = _by_column(node[1], columns, blocks * op.block * op.bits // 8, "the weights")
     scales, zeros = _by_column(node[2], columns, blocks, "the scales"), node.optional(3)
     if zeros and zeros.dtype == uint8:
-        zeros = unpack(_by_column(zeros, columns, -(-blocks * op.bits // 8), "the zero points"), 0, op.bits, blocks)
+        packed = _by_column(zeros, columns, sym.ceil_div(blocks * op.bits, 8), "the zero points")
+        zeros = unpack(packed, 0, op.bits, blocks)
     elif zeros:
         zeros = _by_column(zeros, columns, blocks, "the zero points")
     if not node.optional(4):

@@ -15,6 +15,7 @@ from tensmith.kernels.gemm.microkernels import Gemm, Microkernel
 from tensmith.kernels.gemm.microkernels.int16 import Int16Microkernel
 from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, Step, best_tile, step_cycles
 from tensmith.ops.windows import Conv
+from tensmith.sym import ceil_div, round_up
 
 LATE_SPARE_REGISTERS = 6  # for the weights on their way through the transform
 _TRANSFORM_CYCLES = 6  # for each position of a tile and vector of channels, most of them spent moving it through L2
@@ -47,7 +48,7 @@ def space(problem: Problem[Conv], default: WinogradConfig) -> Space:
     lanes = problem.target.lanes(float32)
     batch, channels, *image = map(problem.likely, problem.output.shape)
     heights, tile_widths = tile_sizes(problem.op.window)
-    registers = register_space(problem.target, 14, -(-channels // lanes), 0)
+    registers = register_space(problem.target, 14, ceil_div(channels, lanes), 0)
     return {
         "tile_height": heights,
         "tile_width": tile_widths,
@@ -83,19 +84,19 @@ def _estimate(
     """Cycles, and the config, for a good split of the work with this transform."""
     target, lanes, geometry = problem.target, problem.target.lanes(float32), Geometry(problem, height, width)
     batch, channels, *image = map(problem.likely, problem.output.shape)
-    positions, depth, vectors = geometry.positions, geometry.depth, -(-channels // lanes)
+    positions, depth, vectors = geometry.positions, geometry.depth, ceil_div(channels, lanes)
     size = kind.operand_size(gemm)
     weights = size * depth * channels * (math.prod(geometry.taps) if late else positions)
     resident = weights <= 0.6 * target.l2
     room = target.l2 // 4 if resident else target.l2 * 5 // 8
     interleaved = math.prod(geometry.window.dilations)
-    grid = [batch, *(-(-n // block) for n, block in zip(image, geometry.blocks, strict=True))]
+    grid = [batch, *(ceil_div(n, block) for n, block in zip(image, geometry.blocks, strict=True))]
     down, across, parts = _cut(grid, room // (positions * (size * depth + 8 * lanes) * interleaved), target.cores)
     tiles = down * across * interleaved
     rows, columns, step = _register_tile(problem, geometry, tiles, vectors, late, kind.step(gemm))
-    repeats = -(-target.cores // parts)  # threads that share a part each transform its input
+    repeats = ceil_div(target.cores, parts)  # threads that share a part each transform its input
     phases = math.prod(geometry.window.strides[:-1])
-    moving = _TRANSFORM_CYCLES * tiles * (repeats * phases * -(-depth // phases // lanes) + vectors)
+    moving = _TRANSFORM_CYCLES * tiles * (repeats * phases * ceil_div(depth, phases * lanes) + vectors)
     spilling = 1 + 0.4 * max(0, max(t.size for t in geometry.transforms) - 6)  # larger ones overflow the registers
     converting = tiles * repeats * kind.converting_cycles(gemm)
     computing = parts * positions * (step * (kind.summing_cycles(gemm) + 2) + moving * spilling + converting)
@@ -112,14 +113,15 @@ def _cut(grid: list[int], most: int, cores: int) -> tuple[int, int, int]:
     """Cuts a grid into even parts of at most about `most` blocks: their lines, their blocks across, and how many."""
 
     def even(total: int, limit: int, multiple: int = 1) -> int:
-        return -(-total // (-(-total // max(limit, 1) // multiple) * multiple))
+        pieces = round_up(ceil_div(total, max(limit, 1)), multiple)
+        return ceil_div(total, pieces)
 
     lines, across = math.prod(grid[:-1]), even(grid[-1], max(most, 4))
     shared = lines * grid[-1] >= 14 * cores
     if lines == 1 and shared:
         across = even(grid[-1], across, cores)
     down = even(lines, most // across, cores if shared else 1)
-    return down, across, -(-lines // down) * -(-grid[-1] // across)
+    return down, across, ceil_div(lines, down) * ceil_div(grid[-1], across)
 
 
 def _register_tile(
@@ -129,7 +131,7 @@ def _register_tile(
     target, size = problem.target, geometry.transforms[-1].size
     if late:  # bound by loads: one for each product, and the taps once for each row of positions
         rows = max(1, min(tiles, (target.registers - LATE_SPARE_REGISTERS) // size))
-        return rows, 1, 0.6 * (tiles + -(-tiles // rows) * math.prod(geometry.taps) / size + 0.5) * vectors
+        return rows, 1, 0.6 * (tiles + ceil_div(tiles, rows) * math.prod(geometry.taps) / size + 0.5) * vectors
     if all(isinstance(n, int) for n in problem.output.shape):
         shape = best_tile(target, tiles, min(vectors, 4), step=step)
     else:

@@ -26,7 +26,7 @@ from tensmith.sym import Dim, Shape
 
 
 def phase_taps(window: Window) -> tuple[int, ...]:
-    return tuple(-(-size // stride) for size, stride in zip(window.size, window.strides, strict=True))
+    return tuple(sym.ceil_div(size, stride) for size, stride in zip(window.size, window.strides, strict=True))
 
 
 def tile_sizes(window: Window) -> tuple[list[int], list[int]]:

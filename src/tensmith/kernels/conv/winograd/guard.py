@@ -53,9 +53,9 @@ class Guard:
         # A strided window may end within its last cell, whose values then cannot count as terms.
         self._whole_taps = [max(size // stride, 1) for size, stride in zip(window.size, window.strides, strict=True)]
         self._offsets, self._table = _spread_along_rows(geometry, lanes)
-        self._factors = self._table.size + -self._table.size % lanes
+        self._factors = sym.round_up(self._table.size, lanes)
         self._floors = self._factors + 2 * geometry.depth
-        self.size = self._floors + -self._floors % lanes + 2 * lanes  # room for the five last fields, in any vectors
+        self.size = sym.round_up(self._floors, lanes) + 2 * lanes  # room for the five last fields, in any vectors
 
     def pack(self, phased: Array) -> Array:
         geometry, packed = self._geometry, np.zeros(self.size, np.float32)
@@ -85,7 +85,7 @@ class Guard:
         """Its rows have room for a tile before them, and for a tile and a vector after."""
         *lines, across = cells
         margin = self._geometry.blocks[-1]
-        before = margin + -margin % self._lanes
+        before = sym.round_up(margin, self._lanes)
         most = (*(span.most for span in lines), before + sym.round_up(across.most + margin, self._lanes) + self._lanes)
         plane = scratch.view(Layout.row_major(len(most)), float32, most)
         return plane.placed_at((*(x.start for x in lines), across.start - before), tuple(x.stop for x in cells))

@@ -140,7 +140,7 @@ class Microkernel:
     def cycles(cls, gemm: Gemm) -> float:
         """An estimate for the whole product, whose weights come from main memory."""
         target = gemm.target
-        summing = gemm.taps * cls.summing_cycles(gemm) * -(-gemm.columns // target.lanes(float32)) / 2
+        summing = gemm.taps * cls.summing_cycles(gemm) * sym.ceil_div(gemm.columns, target.lanes(float32)) / 2
         computing = gemm.batch * gemm.rows * (summing + cls.converting_cycles(gemm)) / target.cores
         return overlapped(computing, cls.operand_size(gemm) * gemm.taps * gemm.depth * gemm.columns / MEMORY_BYTES)
 
@@ -156,7 +156,7 @@ class Microkernel:
         spare = (self.blocks * self.block - depth, -columns % self.width)
         if any(spare):
             weights = np.pad(weights, [*[(0, 0)] * (len(batch) + 1), *((0, n) for n in spare)])
-        steps, panels = self.block // self.dot.depth, -(-columns // self.width)
+        steps, panels = self.block // self.dot.depth, sym.ceil_div(columns, self.width)
         split = weights.reshape(*batch, taps, self.blocks, steps, self.dot.depth, panels, self.width)
         return np.moveaxis(split, [-2, -5, -6, -4, -1, -3], range(-6, 0))
 

@@ -5,6 +5,7 @@ from tensmith.kernels.gemm.microkernels.base import Gemm
 from tensmith.kernels.gemm.microkernels.sixteen_bit import SixteenBitMicrokernel
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
+from tensmith.sym import ceil_div
 
 
 class Bfloat16Microkernel(SixteenBitMicrokernel):
@@ -13,7 +14,7 @@ class Bfloat16Microkernel(SixteenBitMicrokernel):
 
     @classmethod
     def converting_cycles(cls, gemm: Gemm) -> float:
-        return -(-gemm.depth // gemm.target.lanes(float32)) + 1
+        return ceil_div(gemm.depth, gemm.target.lanes(float32)) + 1
 
     def _convert(self, row: Pointer, into: Pointer) -> None:
         assert self.dot.narrows

@@ -12,7 +12,7 @@ from tensmith.kernels.gemm.microkernels.base import Gemm, Microkernel
 from tensmith.kernels.gemm.tile import FLOAT_DOT, Tile
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
-from tensmith.sym import Dim
+from tensmith.sym import Dim, ceil_div
 from tensmith.target import Dot, Target
 
 _TWO_STEPS = Dot(float32, float32, float32, depth=2)
@@ -42,7 +42,7 @@ class HalfVectorMicrokernel(Microkernel):
 
     @classmethod
     def relative_cycles(cls, gemm: Gemm, tile: tuple[int, int], task_rows: int) -> float:
-        halves = -(-gemm.columns // cls.lanes_for(gemm.target, _TWO_STEPS))
+        halves = ceil_div(gemm.columns, cls.lanes_for(gemm.target, _TWO_STEPS))
         pays = halves % 2 == 1 and halves <= _MOST_HALVES and min(gemm.depth, gemm.rows) >= _SHORTEST
         return halves / (halves + 1) if pays else math.inf
 

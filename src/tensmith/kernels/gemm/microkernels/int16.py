@@ -44,12 +44,12 @@ class Int16Microkernel(SixteenBitMicrokernel):
 
     @classmethod
     def summing_cycles(cls, gemm: Gemm) -> float:
-        return super().summing_cycles(gemm) + _SCALING_STEPS * -(-gemm.depth // cls.longest_block)
+        return super().summing_cycles(gemm) + _SCALING_STEPS * sym.ceil_div(gemm.depth, cls.longest_block)
 
     @classmethod
     def converting_cycles(cls, gemm: Gemm) -> float:
-        vectors, blocks = -(-gemm.depth // gemm.target.lanes(float32)), -(-gemm.depth // cls.longest_block)
-        return 2 * vectors + _MEASURING_CYCLES * blocks
+        vectors = sym.ceil_div(gemm.depth, gemm.target.lanes(float32))
+        return 2 * vectors + _MEASURING_CYCLES * sym.ceil_div(gemm.depth, cls.longest_block)
 
     @property
     def row_size(self) -> Dim:

@@ -29,7 +29,7 @@ from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop, otherwise, when
 from tensmith.loops.expr import Expr
 from tensmith.loops.vectors import across_lanes, across_rows, lane_mask, vector_steps
-from tensmith.sym import Dim
+from tensmith.sym import Dim, ceil_div, round_up
 from tensmith.target import Dot, Target
 
 _FEWEST_ROWS = 12  # with fewer, either microkernel only waits for its weights
@@ -67,10 +67,10 @@ class PairedMicrokernel(Microkernel):
     def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
         super().__init__(target, dot, rows, vectors, depth, block, unroll)
         assert isinstance(depth, int) and isinstance(self.blocks, int)
-        self.block = block = -(-depth // self.blocks)  # all alike, with zeros at the end of the last
+        self.block = block = ceil_div(depth, self.blocks)  # all alike, with zeros at the end of the last
         self.depth, self.segment, self._pairs = block * self.blocks, block + 2, block // 3
         self._run = self.lanes * (2 if depth > 4 * self.lanes else 1)  # one sum alone waits on its own latency
-        self._length, self._written = depth, -(-block * self.blocks // self._run) * self._run
+        self._length, self._written = depth, round_up(block * self.blocks, self._run)
         self._header = 2 * self._written + max(self.lanes, guard.SIZE)
 
     @classmethod
@@ -98,8 +98,8 @@ class PairedMicrokernel(Microkernel):
         target, rows, depth, lanes = gemm.target, gemm.rows, gemm.depth, gemm.target.lanes(float32)
         if rows < _FEWEST_ROWS or not target.has_fma:
             return math.inf
-        vectors, steps = -(-gemm.columns // lanes), depth + _SCALING_STEPS * -(-depth // cls.longest_block)
-        sharers = -(-target.cores // (gemm.batch * -(-rows // task_rows)))
+        vectors, steps = ceil_div(gemm.columns, lanes), depth + _SCALING_STEPS * ceil_div(depth, cls.longest_block)
+        sharers = ceil_div(target.cores, gemm.batch * ceil_div(rows, task_rows))
         converting = rows * sharers * (_VECTOR_CYCLES * depth / lanes + _ROW_CYCLES) / gemm.reuse
         plain = depth * step_cycles(target, rows, vectors, best_tile(target, rows, vectors))
         return (steps * step_cycles(target, rows, vectors, tile, cls.step(gemm)) + converting) / plain
@@ -173,7 +173,7 @@ class PairedMicrokernel(Microkernel):
                 scale.set(0)
         for start, x in elements():
             (into + start).store(x * factor.get())
-        for start in range(-(-self._length // self._run) * self._run, self._written, self._run):
+        for start in range(round_up(self._length, self._run), self._written, self._run):
             (into + start).store(e.const(0, float32, self._run))
         into[self._written], into[self._written + 1] = products.get(), scale.get()
 

@@ -27,7 +27,7 @@ class SixteenBitMicrokernel(Microkernel):
 
     def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
         assert isinstance(depth, int)
-        super().__init__(target, dot, rows, vectors, depth + -depth % dot.depth, block, unroll)
+        super().__init__(target, dot, rows, vectors, sym.round_up(depth, dot.depth), block, unroll)
         self.length = depth
 
     @classmethod

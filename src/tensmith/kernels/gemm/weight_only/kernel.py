@@ -26,7 +26,7 @@ from tensmith.kernels.staging import RegionKernel
 from tensmith.loops import expr as e
 from tensmith.loops.builder import loop, otherwise, when
 from tensmith.ops.packed import GRANULE, PackedMatmul
-from tensmith.sym import Shape
+from tensmith.sym import Shape, ceil_div
 from tensmith.target import Dot
 
 _FEW_ROWS = 2  # they do not repay storing unpacked floats
@@ -75,7 +75,8 @@ class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
     def _sizes(problem: Problem[PackedMatmul]) -> tuple[int, int, int]:
         """The rows to be ready for, the vectors in a row, and the lanes."""
         (rows, columns), lanes = problem.output.shape, problem.target.lanes(float32)
-        return max(rows, 1) if isinstance(rows, int) else 2 * _TASK_ROWS, -(-problem.likely(columns) // lanes), lanes
+        vectors = ceil_div(problem.likely(columns), lanes)
+        return max(rows, 1) if isinstance(rows, int) else 2 * _TASK_ROWS, vectors, lanes
 
     @classmethod
     def default(cls, problem: Problem[PackedMatmul]) -> PackedConfig:
@@ -85,7 +86,8 @@ class PackedMatmulKernel(RegionKernel[PackedMatmul, PackedConfig]):
         else:  # narrow, since each vector of codes takes two registers; the float totals may spill
             width = min(vectors, 2)
             height = min(rows, TALLEST_OPEN, (target.registers - 2 * width - _SPARE_REGISTERS) // width)
-        panels, panel_bytes = -(-vectors // width), max(1, problem.likely(problem.inputs[1].shape[0]) * width * lanes)
+        panels = ceil_div(vectors, width)
+        panel_bytes = max(1, problem.likely(problem.inputs[1].shape[0]) * width * lanes)
         in_task = max(1, min(panels // (_TASKS_PER_CORE * target.cores), _MOST_TASK_BYTES // panel_bytes))
         depth = max(GRANULE, target.l1 * 2 // 3 // (float32.size * width * lanes))
         return PackedConfig(height, width, depth, _AHEAD, _TASK_ROWS, in_task * width * lanes)

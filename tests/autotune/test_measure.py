@@ -144,6 +144,14 @@ def test_a_fast_algorithm_without_its_guard_fails_the_bound_on_uneven_data(epilo
     assert "on data of very uneven sizes" in problem()
 
 
+@pytest.mark.parametrize("epilogue", [ops.sin, ops.tan, lambda y: ops.div(1.0, y)])
+def test_the_bound_allows_for_functions_that_do_not_only_rise(epilogue):
+    task = a_convolution(epilogue)
+    ordeal = task.excerpt.ordeal(task.sizes[0])
+    artifact = compiler.build(task.excerpt.graph, task.excerpt.plan(task.default))
+    assert ordeal.problem(load(artifact, 2).run(ordeal.feeds)[0]) is None
+
+
 def test_a_race_rejects_what_fails_only_on_uneven_data(monkeypatch):
     task = a_convolution(ops.relu)
     change_guards(monkeypatch, passes=True)

@@ -11,6 +11,7 @@ from native import HOST
 from random_plans import implementations, pick, random_plan, random_target, seeds
 from twins import convolved
 
+import tensmith as ts
 from tensmith import compiler, ops
 from tensmith.graph import GraphBuilder, constant
 from tensmith.ops import Window
@@ -103,9 +104,9 @@ def a_grouped(rng):
 
 
 LAYERS = {
-    "winograd": (partial(a_conv, channels=(3, 8, 16, 40, 64, 128)), 18),
-    "matmul_paired": (a_matmul, 9),
-    "conv_paired": (a_conv, 9),
+    "winograd": (partial(a_conv, channels=(3, 8, 16, 40, 64, 128)), 22),
+    "matmul_paired": (a_matmul, 11),
+    "conv_paired": (a_conv, 11),
     "matmul": (a_matmul, 2),
     "conv": (a_conv, 2),
     "matmul_half_vector": (a_matmul, 1),
@@ -151,7 +152,7 @@ def test_without_its_guard_a_fast_path_breaks_the_bound(kernel, monkeypatch):
     change_guards(monkeypatch, passes=True)
     rng, layer = np.random.default_rng(0), simple_layer(kernel, 40, 20)
     errors = Build(layer, kernel, draw(WEIGHTS, "with zeros", rng, layer.weight_shape)).errors(rng)
-    breaking = ["an offset"] if "paired" in kernel else ["masked", "letterboxed", "hot pixels"]
+    breaking = ["an offset"] if "paired" in kernel else ["hot pixels", "hot values", "any size"]
     assert min(errors[name] for name in breaking) > 1
 
 
@@ -188,6 +189,25 @@ def test_a_huge_value_in_a_channel_that_no_output_reads_changes_nothing(kernel):
     x, weights = draw(INPUTS, "normal", rng, layer.image), draw(WEIGHTS, "normal", rng, layer.weight_shape)
     x[:, 4], weights[:, 4] = 3e38 * np.sign(x[:, 4]), 0
     assert share_of_bound(Build(layer, kernel, weights)(x), layer.exact, x, weights) < MARGIN
+
+
+def test_a_paired_product_overflows_no_sooner_than_the_plain_one():
+    rng, layer = np.random.default_rng(0), simple_layer("matmul", 170, 6)
+    x, weights = draw(INPUTS, "normal", rng, layer.image), draw(WEIGHTS, "normal", rng, layer.weight_shape) / 20
+    weights[0] *= 1000
+    x[:, 5], weights[0, 5] = np.finfo(np.float32).min, 0
+    assert share_of_bound(Build(layer, "matmul_paired", weights)(x), layer.exact, x, weights) < MARGIN
+
+
+def test_attention_does_not_lose_very_many_small_weights_beside_a_large_one():
+    with GraphBuilder() as builder:
+        q, k, v = map(builder.input, "qkv", [(8, 1), (1, "keys"), ("keys", 4)])
+        graph = builder.finish([ops.matmul(ops.softmax(ops.matmul(q, k), -1), v)])
+    model, keys = ts.compile(graph), np.zeros((1, count := 1 << 21), np.float32)
+    assert [kernel.config.split()[0] for kernel in model.artifact.kernels] == ["attention"]
+    keys[0, 0], values = 22.2, np.eye(count, 4, dtype=np.float32)
+    exact = 1 / (1 + (count - 1) * np.exp(-float(keys[0, 0])))
+    np.testing.assert_allclose(model(np.ones((8, 1), np.float32), keys, values)[:, 0], exact, rtol=MARGIN * 1e-4)
 
 
 LONG = {

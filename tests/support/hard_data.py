@@ -31,7 +31,8 @@ def _patches(rng, shape, values):
 
 
 def _one_hot(shape, classes):
-    return classes == np.arange(shape[1]).reshape(_channels(shape))
+    channels = np.arange(shape[1]).reshape(_channels(shape))
+    return np.isin(channels, classes) if isinstance(classes, list) else classes == channels
 
 
 def _letterboxed(rng, shape):
@@ -60,6 +61,8 @@ INPUTS = {
     "hot neighbours": _hot_neighbours,
     "loud channels": lambda rng, shape: rng.standard_normal(shape) * _loud(rng, _channels(shape), 2 / shape[1]),
     "an offset": lambda rng, shape: rng.standard_normal(shape) + 1.7e6 * _one_hot(shape, 0),
+    "flat but for two": lambda rng, shape: 1.1 + 10 ** rng.uniform(1, 5, _pixels(shape)) * _one_hot(shape, [0, 1]),
+    "fading out": lambda rng, shape: rng.random(shape) * np.exp(-np.square(np.indices(shape)[2] % 16)),
     "any size": lambda rng, shape: rng.standard_normal(shape) * 10.0 ** _patches(rng, _pixels(shape), range(-44, 33)),
 }
 
@@ -90,6 +93,8 @@ WEIGHTS = {
     "in any unit": lambda rng, shape: _scaled(rng.standard_normal(shape), 10 ** rng.uniform(-12, 2, shape[0])),
     "uneven": lambda rng, shape: _scaled(rng.standard_normal(shape), rng.lognormal(0, 1.5, shape[:2])),
     "fading": lambda rng, shape: rng.standard_normal(shape) * _fading(shape),
+    "averaging": lambda rng, shape: rng.uniform(0.5, 1.5, shape),
+    "luma": lambda rng, shape: _scaled(np.ones(shape), np.resize([0.299, 0.587, 0.114], shape[:2])),
     "box": lambda rng, shape: np.full(shape, 1 / 9),
 }
 
@@ -99,9 +104,15 @@ def draw(table, name, rng, shape):
 
 
 def share_of_bound(result, product, x, weights):
-    """The largest error of `result`, as a part of the bound. `product` computes it from float64 operands."""
+    """The largest error of `result`, as a part of the bound. `product` computes it from float64 operands.
+
+    It is infinite if terms that are all zero give anything else, or terms that are not negative give a negative.
+    """
     x, weights = x.astype(np.float64), weights.astype(np.float64)
-    errors = abs(result - product(x, weights)) / (RELATIVE * product(abs(x), abs(weights)) + ABSOLUTE)
+    exact, sizes = product(x, weights), product(abs(x), abs(weights))
+    errors = abs(result - exact) / (RELATIVE * sizes + ABSOLUTE)
+    if result[sizes == 0].any() or (result[exact == sizes] < 0).any():
+        return np.inf
     return np.nan_to_num(errors, nan=np.inf).max()
 
 

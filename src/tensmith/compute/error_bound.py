@@ -49,12 +49,12 @@ def _error(x: Expr, errors: dict[Expr, Expr]) -> Expr:
         case Check():
             return errors[x.value]
         case Apply():
-            carried = _carried(x, [errors[arg] for arg in x.args])
-            return carried + abs(x) * _OF_AN_OPERATION + ABSOLUTE if x.dtype == float32 else carried
+            propagated = _propagated(x, [errors[arg] for arg in x.args])
+            return propagated + abs(x) * _OF_AN_OPERATION + ABSOLUTE if x.dtype == float32 else propagated
     return _EXACT
 
 
-def _carried(x: Apply, errors: Sequence[Expr]) -> Expr:
+def _propagated(x: Apply, errors: Sequence[Expr]) -> Expr:
     """What becomes of the errors of its operands."""
     if all(error is _EXACT for error in errors):
         return _EXACT
@@ -64,5 +64,8 @@ def _carried(x: Apply, errors: Sequence[Expr]) -> Expr:
     if any(arg.dtype != float32 for arg in x.args) or x.dtype != float32:
         margin = abs(x.args[0] - x.args[1]) if x.op in e.COMPARISONS and x.args[0].dtype == float32 else _EXACT
         return e.select(total <= margin, _EXACT, math.inf)
+    if x.op in ("sin", "cos"):  # their ends say nothing of what lies between
+        return total
     ends = ([arg] if error is _EXACT else [arg - error, arg + error] for arg, error in zip(x.args, errors, strict=True))
-    return reduce(e.maximum, (abs(replace(x, args=args) - x) for args in product(*ends)))
+    widest = reduce(e.maximum, (abs(replace(x, args=args) - x) for args in product(*ends)))
+    return e.select(errors[1] < abs(x.args[1]), widest, math.inf) if x.op == "div" else widest

@@ -16,6 +16,8 @@ import numpy as np
 from tensmith.dtypes import Array
 from tensmith.loops.expr import Expr
 
+_SAME = 2.0**-12  # weights that differ by less than this part round alike
+
 
 def least_sum(floor: Expr, shortfall: Expr, mass: Expr, length: Expr) -> Expr:
     """`mass` is the sum of the sizes of the values, and `length` the root of the sum of their squares."""
@@ -30,3 +32,15 @@ def may_count(weights: Array) -> bool:
     used = weights != 0
     whole &= used
     return any((2 * whole.sum((0, axis), np.int32) > used.sum((0, axis), np.int32)).any() for axis in (1, 2))
+
+
+def rounds_one_way(weights: Array, sizes: Array) -> Array:
+    """Which columns of [taps, depth, columns] repeat a few weights, mostly of one sign, as an average does.
+
+    On flat data they add equal terms, whose errors all fall the same way. A guard cannot take those as independent.
+    """
+    columns = np.abs(weights.sum(1)).sum(0) > sizes.sum((0, 1)) / 2
+    ordered = np.sort(weights[..., columns], 1)
+    repeated = np.diff(ordered, axis=1) < _SAME * np.abs(ordered[:, 1:])
+    columns[columns] = 2 * repeated.sum((0, 1)) > np.count_nonzero(ordered, (0, 1))
+    return columns  # type: ignore[no-any-return]

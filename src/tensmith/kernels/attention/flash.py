@@ -17,7 +17,7 @@ from tensmith.compute.regions import Cut, Region, Span, Tiling, whole
 from tensmith.compute.schedule import fill
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
-from tensmith.dtypes import float32
+from tensmith.dtypes import float32, float64
 from tensmith.graph import TensorType
 from tensmith.kernels.attention.flash_decode import FEW_QUERIES, decoding
 from tensmith.kernels.attention.softmax import base_of, in_scratch, larger, largest_of, matrix_of, weigh
@@ -28,6 +28,7 @@ from tensmith.kernels.gemm.microkernels import Microkernel
 from tensmith.kernels.gemm.packing import Right, staged
 from tensmith.kernels.gemm.tile import FLOAT_DOT
 from tensmith.kernels.gemm.tile_shapes import TALLEST_OPEN, best_tile
+from tensmith.kernels.long_sums import MOST_CHAINS
 from tensmith.kernels.output import Output
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, loop
@@ -108,7 +109,8 @@ class AttentionKernel(Kernel[Attention, AttentionConfig]):
 class _Head:
     """One task: some queries of one head.
 
-    Each query has its largest score so far, and relative to that, its total weight and its weighted values.
+    Each query has its largest score so far, and relative to that, its total weight and its weighted values. Those two
+    are `wide`: float64 where the blocks of keys may be too many to add up in float32.
     """
 
     def __init__(
@@ -118,14 +120,16 @@ class _Head:
         self.lanes, self.shape = kernel.lanes, kernel.problem.output.shape
         self.query, self.keys, self.values = (matrix_of(x, batch, self.shape) for x in operands.inputs[:3])
         self.key_count, self.channels = self.keys.shape[1], Span.whole(self.shape[-1])
-        self.largest, self.base, self.shrink, self.total = (
-            scratch.take(float32, sym.round_up(queries.most, self.lanes)) for _ in range(4)
-        )
-        self.sums = in_scratch(scratch, self._region(self.channels), self.shape, self.lanes)
+        self.cut = Cut(kernel.config.keys, kernel.scoring.width)
+        self.wide = float32 if sym.at_most(self.cut.count(Span.whole(self.key_count)), MOST_CHAINS) else float64
+        rows = sym.round_up(queries.most, self.lanes)
+        self.largest, self.base, self.shrink = (scratch.take(float32, rows) for _ in range(3))
+        self.total = scratch.take(self.wide, rows)
+        self.sums = in_scratch(scratch, self._region(self.channels), self.shape, self.lanes, self.wide)
 
     def attend(self) -> None:
         queries, keys, values = self._queries(), self._packed(self.kernel.scoring, self.keys), self._values()
-        cut, all_keys = Cut(self.kernel.config.keys, self.kernel.scoring.width), Span.whole(self.key_count)
+        cut, all_keys = self.cut, Span.whole(self.key_count)
         with loop(cut.count(all_keys)) as number:
             block, first = cut.piece(all_keys, number), e.equal(number, 0)
             scores = self._score(queries, keys, block)
@@ -184,14 +188,16 @@ class _Head:
             (self.base + at).store(base := base_of(largest))
             shrink = e.rough_exp(before - base)
             (self.shrink + at).store(larger(e.const(0, float32), shrink) if zero_nan else shrink)
-            (self.total + at).store(e.select(first, 0, (self.total + at).load(lanes) * shrink))
+            (self.total + at).store(e.select(first, 0, (self.total + at).load(lanes) * e.cast(shrink, self.wide)))
         with loop(self.queries.size) as row:
-            self.total[row] += weigh(self._row(scores, row, block.start), block.size, lanes, self.base[row], zero_nan)
+            total = weigh(self._row(scores, row, block.start), block.size, lanes, self.base[row], zero_nan)
+            self.total[row] += e.cast(total, self.wide)
 
     def _mix(self, weights: View, values: Right, block: Span, first: Expr) -> None:
         def put(_: Dim, row: Dim, channel: Dim, value: Expr, __: Dim) -> None:
-            place = self._row(self.sums, row, channel)
-            place.store(e.select(first, value, e.fma(place.load(self.lanes), self.shrink[row], value)))
+            place, value = self._row(self.sums, row, channel), e.cast(value, self.wide)
+            shrink = e.cast(self.shrink[row], self.wide)
+            place.store(e.select(first, value, e.fma(place.load(self.lanes), shrink, value)))
 
         left = Left(lambda _, row: self._row(weights, row, block.start), self.queries.size, 1)
         right = replace(values, at=lambda *index: values.at(*index) + block.start * values.step)

@@ -7,7 +7,7 @@ from tensmith import sym
 from tensmith.compute.regions import Region
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
-from tensmith.dtypes import float32
+from tensmith.dtypes import DType, float32
 from tensmith.kernels.base import Scratch, spaced_rows
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register
@@ -22,11 +22,11 @@ def matrix_of(x: Tensor, batch: Shape, output: Shape) -> Tensor:
     return Tensor(x.shape[-2:], x.dtype, lambda index: x[(*at, *index)])
 
 
-def in_scratch(scratch: Scratch, region: Region, shape: Shape, lanes: int) -> View:
+def in_scratch(scratch: Scratch, region: Region, shape: Shape, lanes: int, dtype: DType = float32) -> View:
     """Room for a region of a tensor of `shape`, with rows of whole vectors."""
     most = (*(span.most for span in region[:-1]), sym.round_up(region[-1].most, lanes))
-    layout = spaced_rows(Layout.row_major(len(shape)), most, float32)
-    view = scratch.view(layout, float32, most)
+    layout = spaced_rows(Layout.row_major(len(shape)), most, dtype)
+    view = scratch.view(layout, dtype, most)
     return view.placed_at(tuple(span.start for span in region), shape)
 
 

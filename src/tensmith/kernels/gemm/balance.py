@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensmith.dtypes import Array
-from tensmith.kernels.guards import may_count
+from tensmith.kernels.guards import may_count, rounds_one_way
 
-_LEAST, _MOST = 2.0**-100, 2.0**100
+_LEAST, _MOST = 2.0**-100, 2.0**90
 
 
 class Balanced(NamedTuple):
@@ -21,7 +21,7 @@ class Balanced(NamedTuple):
 def balance(weights: Array) -> Balanced | None:
     """The weights with a mean size near 1 at each depth, and in each column of each tap.
 
-    None for weights that must stay as they are: those that are not finite, and those that may count.
+    None for weights that must stay as they are: those that are not finite, that may count, or that round one way.
 
     The factors have random signs. Otherwise the products of positive neighbours would swell a running sum.
     """
@@ -29,7 +29,7 @@ def balance(weights: Array) -> Balanced | None:
     with np.errstate(all="ignore"):
         sizes = np.abs(weights, dtype=np.float32)
         unbalanced = sizes.mean((0, 1))
-        if not (unbalanced < _MOST).all() or may_count(weights):
+        if not (unbalanced < _MOST).all() or may_count(weights) or rounds_one_way(weights, sizes).any():
             return None
         at_depths = np.einsum("tkc,c->k", sizes, _inverse(unbalanced)) / (taps * columns)
         scales = _power_of_two(np.einsum("tkc,k->tc", sizes, _inverse(at_depths)) / depth)

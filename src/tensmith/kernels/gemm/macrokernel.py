@@ -72,17 +72,17 @@ class Results:
 
 
 def multiply(micro: Microkernel, left: Left, right: Right, columns: Span, results: Results, scratch: Scratch) -> None:
-    partial_sums = carried = None
+    partial_sums = wide_sums = None
     if micro.blocks != 1:
         assert left.most_rows is not None
         partial_sums = scratch.take(micro.totals.total, left.most_rows * micro.width)
         if micro.totals.total == float32 and not sym.at_most(micro.blocks, MOST_CHAINS):
-            carried = scratch.take(float64, left.most_rows * micro.width)
+            wide_sums = scratch.take(float64, left.most_rows * micro.width)
     with loop(sym.ceil_div(columns.size, micro.width)) as panel:
         count = sym.minimum(columns.size - panel * micro.width, micro.width)
         for width in cases(count, range(1, micro.width + 1)) if sym.possible_values(count) else [count]:
             span = Span(columns.start + panel * micro.width, width, micro.width)
-            _Panel(micro, left, right, span, results, partial_sums, carried).multiply()
+            _Panel(micro, left, right, span, results, partial_sums, wide_sums).multiply()
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class _Panel:
     columns: Span
     results: Results
     partial_sums: Pointer | None
-    carried: Pointer | None  # the same in float64, where the blocks may be too many to add up in float32
+    wide_sums: Pointer | None  # the same in float64, where the blocks may be too many to add up in float32
 
     @property
     def active(self) -> list[Dim]:
@@ -180,10 +180,10 @@ class _Panel:
     def _add_earlier_blocks(self, tile: Tile, block: Dim, sums: Pointer, first_row: Dim) -> None:
         """Each block sums from zero, which rounds less than one long chain of additions."""
         lanes, width = self.micro.lanes, self.micro.width
-        with when(less(1, self.micro.blocks) if self.carried else less(0, block)):
+        with when(less(1, self.micro.blocks) if self.wide_sums else less(0, block)):
             for m, n, total in tile:
-                if self.carried:
-                    place = self.carried + (first_row + m) * width + n * lanes
+                if self.wide_sums:
+                    place = self.wide_sums + (first_row + m) * width + n * lanes
                     place.store(wide := select(less(0, block), place.load(lanes), 0) + cast(total.get(), float64))
                     total.set(cast(wide, float32))
                 else:

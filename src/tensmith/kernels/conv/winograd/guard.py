@@ -2,7 +2,7 @@
 
 The transforms mix all of a tile's inputs into each of its outputs, and they cancel only up to their rounding. So a
 pixel is refused if its own window holds too little beside its tile: at the edge of a mask, beside a hot pixel, in
-sparse data, or near a value that is not finite.
+sparse data, or near a value that is not finite. So is one whose terms are all zero, or too small to square.
 
 A cell is one position of a tile's input: a pixel, or for a strided window, all the phases of one.
 """
@@ -21,7 +21,7 @@ from tensmith.dtypes import Array, float32, int32
 from tensmith.kernels.base import Scratch
 from tensmith.kernels.conv.winograd.fallback import Pixels
 from tensmith.kernels.conv.winograd.geometry import Geometry, Tiles
-from tensmith.kernels.conv.winograd.sensitivity import sensitivity
+from tensmith.kernels.conv.winograd.sensitivity import LEAST_ROUNDED, sensitivity
 from tensmith.kernels.conv.winograd.transforms import transforms
 from tensmith.kernels.guards import least_sum
 from tensmith.loops import expr as e
@@ -103,7 +103,7 @@ class Guard:
                     for place, value in zip(sums, cell, strict=True):
                         (place + i * lanes).store(value)
                 mass, energy = (across_rows("add", [(x + i * lanes).load(lanes) for i in range(lanes)]) for x in sums)
-                rounded = e.fma(mass * packed[self._floors + 2 * _FLOORS], mass, energy)
+                rounded = e.fma(mass * packed[self._floors + 2 * _FLOORS], mass, energy + LEAST_ROUNDED)
                 for plane, value in zip(planes, (mass, energy, rounded), strict=True):
                     plane.at(image, *line, first).store(value)
             row, zeros = planes.rounded.at(image, *line, across.start), e.const(0, float32, lanes)

@@ -22,7 +22,7 @@ from tensmith.kernels.conv.winograd.config import WinogradConfig
 from tensmith.kernels.conv.winograd.fallback import Fallback, Pixels
 from tensmith.kernels.conv.winograd.geometry import Geometry, Tiles, phase_taps, rounding
 from tensmith.kernels.conv.winograd.guard import Guard
-from tensmith.kernels.conv.winograd.late import LateWeights
+from tensmith.kernels.conv.winograd.late import LINE, LateWeights
 from tensmith.kernels.conv.winograd.transforms import LARGEST, along_each_axis
 from tensmith.kernels.gemm.kernel import GemmKernel, Kind
 from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
@@ -37,7 +37,6 @@ from tensmith.ops.windows import Conv
 from tensmith.sym import Dim, Shape
 from tensmith.target import CACHE_LINE
 
-_LINE = CACHE_LINE // float32.size  # floats in one
 _PAYS_BELOW = 0.9  # of the direct kernel's cycles
 
 
@@ -162,7 +161,7 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig], GemmKernel[Conv, Wino
     def _multiply_and_transform(
         self, region: Region, tiles: Tiles, inputs: View, weights: Pointer, output: Output, scratch: Scratch
     ) -> Expr:
-        """Gives a vector that holds a NaN if a result is not finite."""
+        """Without a guard, gives a vector that holds a NaN if a result is not finite."""
         geometry, channels, width = self.geometry, region[1], self.micro.width
         sums = planes(scratch, float32, geometry.positions, tiles.most, width, width)
         poison = Register(e.const(0, float32, self.lanes))
@@ -216,8 +215,8 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig], GemmKernel[Conv, Wino
         images, channels, *lines, across = region
         share = sym.ceil_div(across.size, self.geometry.positions)
         part = Span(across.start + position * share, sym.clamp(across.size - position * share, 0, share), share)
-        with each_index((images, *lines, part)) as (image, *pixel), loop(sym.ceil_div(channels.size, _LINE)) as line:
-            output.prefetch((image, channels.start + line * _LINE, *pixel), 1, scratch)
+        with each_index((images, *lines, part)) as (image, *pixel), loop(sym.ceil_div(channels.size, LINE)) as line:
+            output.prefetch((image, channels.start + line * LINE, *pixel), 1, scratch)
 
     def _multiply(
         self, weights: Pointer, inputs: View, position: Dim, tiles: Tiles, columns: Span, sums: View, scratch: Scratch
@@ -239,10 +238,10 @@ class WinogradKernel(WindowedKernel[Conv, WinogradConfig], GemmKernel[Conv, Wino
             grid = along_each_axis(
                 matrices, lambda at: sums.at(geometry.position(at), tile, vector * lanes).load(lanes)
             )
-            # Between them the corners take in every position, and x - x is NaN for any x that is not finite.
-            corners = dict.fromkeys(product(*((0, m - 1) for m in geometry.tile)))
-            total = reduce(Expr.__add__, map(grid.__getitem__, corners))
-            poison.set(poison.get() + (total - total))
+            if not self.guard:  # between them the corners take in every position, and x - x is NaN unless x is finite
+                corners = dict.fromkeys(product(*((0, m - 1) for m in geometry.tile)))
+                total = reduce(Expr.__add__, map(grid.__getitem__, corners))
+                poison.set(poison.get() + (total - total))
             for at, value in grid.items():
                 with when(tiles.holds(position := geometry.output(corner, at), at)):
                     output.put((image, first, *position), 1, value, active)

@@ -19,7 +19,7 @@ from tensmith.loops.builder import Pointer, cases, loop, when
 from tensmith.sym import Dim
 from tensmith.target import CACHE_LINE, Target
 
-_LINE = CACHE_LINE // float32.size  # floats in one
+LINE = CACHE_LINE // float32.size  # floats in one
 _BLOCKS_AHEAD = 3  # enough to cover main memory's latency, and little of L2
 
 
@@ -55,7 +55,7 @@ class LateWeights:
             for height in cases(rows.size, range(1, self.rows + 1)):
                 for line in range(lines):
                     following = start + self.block * (_BLOCKS_AHEAD * step + (number * lines + line) * share)
-                    ahead = Ahead(following, share, sym.interval(share)[1] / _LINE) if self.prefetch else None
+                    ahead = Ahead(following, share, sym.interval(share)[1] / LINE) if self.prefetch else None
                     self._line(line, start, inputs, block, rows.start, height, sums, ahead)
 
     def _line(

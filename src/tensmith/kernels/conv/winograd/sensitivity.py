@@ -2,8 +2,8 @@
 
 An output's error grows with its filter's length, and its bound with the weights that its window's values meet. The
 worst case of both at once would refuse most of any photograph. So within one tap, a filter's weights count as their
-geometric mean, as if values met them at random. What data can line up with is counted in full: zeros, weak taps, and
-channels that a filter all but ignores.
+geometric mean, as if values met them at random. What data can line up with is counted apart: zeros, weak taps, channels
+that a filter all but ignores, and filters that average.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 
 from tensmith.compute.error_bound import ROUNDINGS
 from tensmith.dtypes import Array
-from tensmith.kernels.guards import may_count
+from tensmith.kernels.guards import may_count, rounds_one_way
 
 # How many times its estimate a rounding error may be before it breaks the bound. Tests hold errors to half of that.
 _MARGIN = 2.5
@@ -25,10 +25,11 @@ _UNEVEN = 4  # times its usual weight, which a channel may have in some filters 
 _LOUDEST = 0.25  # how much counts of a filter's loudest channel, which a single large value may meet
 _ALIKE = 0.7  # and of what its channels share, which swells a running sum of values with one sign
 _DENSE = 0.7  # the mean size over the root mean square, of the data that the higher floor is chosen for
-_SAME, _FEW_SAME = 2.0**-5, 7  # neighbours that differ by less may round alike, and so many do by chance
-# Factors are scaled up, so that a square underflows only where the error is below the bound's absolute part. The least
-# one makes the square overflow of any value that would overflow in a transform.
-_RANGE, _LEAST_FACTOR, _LARGEST_WEIGHT = 2.0**31, 2.0**-50, 2.0**16
+_AVERAGING = 4  # times as much for a filter in which that is over half of the squares. An image has too few channels
+# Factors are scaled to centre the range of their squares. The least one makes the square overflow of any value that
+# would overflow in a transform.
+_RANGE, _LEAST_FACTOR, _LARGEST_WEIGHT = 2.0**10, 2.0**-50, 2.0**40
+LEAST_ROUNDED = 2.0**-80  # a cell counts as this at least, so that values whose squares underflow are refused
 
 
 class Sensitivity(NamedTuple):
@@ -52,7 +53,7 @@ def sensitivity(weights: Array, whole_taps: Array, phases: int, chain: int) -> S
     """
     with np.errstate(all="ignore"):
         sizes = np.abs(weights)
-        if not 0 < sizes.max() < _LARGEST_WEIGHT or may_count(weights) or _repeats(sizes[len(sizes) // 2]):
+        if not 0 < sizes.max() < _LARGEST_WEIGHT or may_count(weights) or rounds_one_way(weights, sizes).any():
             return None
         means = sizes.mean(0)
         live = means.any(0)
@@ -61,19 +62,14 @@ def sensitivity(weights: Array, whole_taps: Array, phases: int, chain: int) -> S
         mass = np.where(means.min(1) > _IGNORED * usual, usual, 0)
         if not ((scales > 0).all() and mass.any()):
             return None
-        energy, gains, coherence = _gains(weights, usual, mass)
+        is_image = len(mass) <= _UNLUCKY * phases
+        energy, gains, coherence = _gains(weights, usual, mass, 1 if is_image else _AVERAGING)
         counted = np.abs(weights[whole_taps]) / np.where(mass > 0, mass, np.nan)[:, None]
-        apart = phases if len(mass) > _UNLUCKY * phases else 1  # each is a tap, but an image's have too few weights
+        apart = 1 if is_image else phases  # each is a tap, but an image's have too few weights
         floors, shortfalls = _floors(counted.reshape(len(whole_taps) * apart, -1, len(gains)), gains)
         scale, allowed = _RANGE * scales.max(), ROUNDINGS / (_MARGIN * math.sqrt(max(chain, _SHORTEST_CHAIN)))
         factors = mass * scale, np.maximum(energy * scale, _LEAST_FACTOR)
         return Sensitivity(*factors, floors * allowed, shortfalls * allowed, np.array([coherence]))
-
-
-def _repeats(sizes: Array) -> bool:
-    """Whether a filter has the same weight for many channels, as a box filter has. Its errors would all add up."""
-    same = np.abs(np.diff(sizes, axis=0)) < _SAME * sizes[1:]
-    return bool(same.sum(0).max() > max(len(sizes) // 4, _FEW_SAME))
 
 
 def _usual_sizes(means: Array) -> tuple[Array, Array]:
@@ -83,7 +79,7 @@ def _usual_sizes(means: Array) -> tuple[Array, Array]:
     return scales, np.median(means / scales, 1)
 
 
-def _gains(weights: Array, usual: Array, mass: Array) -> tuple[Array, Array, float]:
+def _gains(weights: Array, usual: Array, mass: Array, averaging: float) -> tuple[Array, Array, float]:
     """The energy's factors, how much each filter magnifies the rounding of values so scaled, and the coherence."""
     squares = np.einsum("tcf,tcf->cf", weights, weights, dtype=np.float64)
     energy = np.maximum(usual, np.sqrt(squares.mean(1) / len(weights)) / _UNEVEN)
@@ -93,7 +89,8 @@ def _gains(weights: Array, usual: Array, mass: Array) -> tuple[Array, Array, flo
     def shared(channels: Array) -> Array:
         """The squares of each filter's mean over these channels."""
         means = np.einsum("tcf,c->tf", weights, (inverse * channels / max(channels.sum(), 1)).astype(np.float32))
-        return _ALIKE**2 * np.square(means).sum(0)  # type: ignore[no-any-return]
+        alike = np.square(means).sum(0)
+        return _ALIKE**2 * alike * np.where(2 * alike > squares.mean(0), averaging, 1)  # type: ignore[no-any-return]
 
     unseen = mass < energy  # the mass says too little of these channels
     gains = squares.mean(0) + _LOUDEST**2 * squares.max(0) + shared(unseen) * unseen.sum() * unseen.mean()

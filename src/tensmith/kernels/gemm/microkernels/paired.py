@@ -36,6 +36,7 @@ _FEWEST_ROWS = 12  # with fewer, either microkernel only waits for its weights
 _SCALING_STEPS = 5  # what scaling a block's results costs, in steps of the sum
 _VECTOR_CYCLES, _ROW_CYCLES = 6, 32  # to convert a row: for each vector of it, and once
 _FEWEST_SQUARES, _MOST_SQUARES = 2.0**-50, 2.0**50  # in a row that is paired, so that its fourth powers are in range
+_HUGE, _HEADROOM = 2.0**100, 2.0**24  # a column that was scaled up would otherwise overflow before the true sum does
 _SWOLLEN = 10  # four times what normally distributed weights give
 _CLIP = 2  # times a row's mean size
 _FRACTION_BITS, _BIAS = 23, 127
@@ -157,7 +158,7 @@ class PairedMicrokernel(Microkernel):
         return partial(self._convert, factors, weights + self._written, weights + 2 * self._written)
 
     def _convert(self, factors: Pointer, ends: Pointer, described: Pointer, row: Pointer, into: Pointer) -> None:
-        """Scales a row that may be paired to the size of the balanced weights. Any other keeps its whole range."""
+        """Scales a row that may be paired to the balanced weights' size. Any other keeps its own, unless huge."""
         elements = partial(self._elements, row, factors)
         factor, products, scale = Register(1.0), Register(math.nan), Register(1.0)
         with when(~e.is_nan(described.load())):
@@ -168,18 +169,23 @@ class PairedMicrokernel(Microkernel):
                 factor.set(up)
                 products.set(sums.products * up * up)
                 scale.set(down)
-            with otherwise(), when(e.equal(sums.mass, 0)):  # as padding is, and so are its results
-                products.set(0)
-                scale.set(0)
-        for start, x in elements():
-            (into + start).store(x * factor.get())
+            with otherwise():
+                with when(e.equal(sums.mass, 0)):  # as padding is, and so are its results
+                    products.set(0)
+                    scale.set(0)
+                with when(~(sums.mass < _HUGE)):
+                    factor.set(1 / _HEADROOM)
+                    scale.set(_HEADROOM)
+        for start, x in self._elements(row, factors, factor.get()):
+            (into + start).store(x)
         for start in range(round_up(self._length, self._run), self._written, self._run):
             (into + start).store(e.const(0, float32, self._run))
         into[self._written], into[self._written + 1] = products.get(), scale.get()
 
-    def _elements(self, row: Pointer, factors: Pointer) -> Iterator[tuple[Dim, Expr]]:
+    def _elements(self, row: Pointer, factors: Pointer, factor: Expr | None = None) -> Iterator[tuple[Dim, Expr]]:
         for start, active in vector_steps(self._length, self._run):
-            yield start, (row + start).load(self._run, lane_mask(active, self._run)) * (factors + start).load(self._run)
+            x, own = (row + start).load(self._run, lane_mask(active, self._run)), (factors + start).load(self._run)
+            yield start, x * (own if factor is None else own * factor)
 
     def _measure(self, elements: Iterator[tuple[Dim, Expr]], ends: Pointer) -> _Sums:
         mass, squares, products, last = (Register(e.const(0, float32, self._run)) for _ in range(4))

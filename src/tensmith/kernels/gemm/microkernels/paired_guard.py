@@ -16,6 +16,9 @@ from tensmith.loops.builder import Pointer
 from tensmith.loops.expr import Expr
 
 _FLOORS = (1 / 4, 1 / 16, 1 / 64)  # for balanced weights, whose mean size is 1
+# Beside a few huge values, a sum loses small terms of one sign whole, and those errors are not independent. So only a
+# row with more large values than this gets the highest floor, even where no weight is below it.
+_FEWEST_LARGE = 9
 SIZE = len(_FLOORS) + 1  # of what `describe` gives
 # A rounding errs by 0.42 * 2**-24 of its value, as a standard deviation. The guard allows four of those in the column
 # whose sums swell most, and leaves a quarter of the bound to the rounding of the output's own terms.
@@ -29,7 +32,7 @@ def describe(panels: Array, blocks: Array, terms: Array, running_squares: float)
     terms that some column reads. `running_squares` is the most that a column's squares of `sum(w0 * w1)` come to over
     all steps. Each tap is summed apart, so each has to keep the bound.
     """
-    largest = np.zeros(len(_FLOORS))
+    largest = np.array([_FEWEST_LARGE * _FLOORS[0] ** 2, 0, 0])
     for panel in panels:
         sizes, live = np.abs(panel[blocks, :, terms]), panel[0, :, -1] != 0
         for number, floor in enumerate(_FLOORS):

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--trials", type=Path, nargs="+", default=[], help="logs to take trials from")
     options = parser.parse_args()
     trials = log.load(options.trials)
-    tune = partial(autotune.tune_graph, calibrate=False)  # a bundled verdict is applied to the listed costs
+    tune = partial(autotune.tune_graph, measure_costs=False)  # a bundled verdict is applied to the listed costs
     tune = partial(tune, records=trials, tuner=None) if trials else tune
     for name in options.models:
         for threads in options.threads:

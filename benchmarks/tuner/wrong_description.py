@@ -37,14 +37,14 @@ def row(name: str, description: str, options: argparse.Namespace) -> list[str]:
         tune = partial(tensmith.tune, file, options.budget, log, inputs=feeds, target=description, **settings)
         verdict, seconds = timed(lambda: tune().verdict)
         models = {"host": build(target="host"), "wrong": build(target=description)}
-        if verdict.calibration:
-            models["costs"] = build(target=verdict.calibration.applied_to(tensmith.get_target(description)))
+        if verdict.measured_costs:
+            models["costs"] = build(target=verdict.measured_costs.applied_to(tensmith.get_target(description)))
         models["tuned"] = build(target=description, records=log)
     found = ratios(models, feeds, options.seconds)
     speeds = [speed(found[key]) if key in found else "-" for key in ("wrong", "costs", "tuned")]
     claimed = verdict.untuned_seconds / verdict.tuned_seconds
     gains = f"{claimed:.3f}", f"{found['wrong'].mean / found['tuned'].mean:.3f}"
-    kept = "yes" if verdict.is_calibrated else "no"
+    kept = "yes" if verdict.uses_measured_costs else "no"
     return [name, description, f"{found['host'].ms:.2f}", *speeds, kept, f"{seconds:.1f}", *gains]
 
 

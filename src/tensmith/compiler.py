@@ -7,7 +7,7 @@ from typing import Literal
 from tensmith import codegen, progress
 from tensmith.codegen.objects import Batch
 from tensmith.codegen.support import support_object
-from tensmith.dispatch.context import calibrated
+from tensmith.dispatch.context import with_measured_costs
 from tensmith.dispatch.history import ApplyChoices
 from tensmith.errors import ConfigError
 from tensmith.graph import Graph
@@ -28,7 +28,7 @@ Stage = Literal["graph", "plan", "loops", "llvm", "asm"]
 
 def compile_graph(graph: Graph, target: Target) -> Artifact:
     progress.report("planning")
-    target = calibrated(target, graph.imported)
+    target = with_measured_costs(target, graph.imported)
     graph = prepare(graph, target)
     return build(graph, make_plan(graph, target))
 

@@ -93,7 +93,7 @@ def test_a_rewrite_and_a_fusion_that_win_go_through_the_log(tmp_path, monkeypatc
     monkeypatch.setattr("tensmith.autotune.flips._LEAST_STAKE", 0)
     monkeypatch.setattr("tensmith.autotune.run.Run.search", only_a_verdict)
     model, path = blocks(1), tmp_path / "log"
-    tuning = ts.autotune.tune_graph(model, TARGET, budget=1000, log=path, calibrate=False)
+    tuning = ts.autotune.tune_graph(model, TARGET, budget=1000, log=path, measure_costs=False)
     assert {place.op for place in tuning.verdict.structure} >= {"merge_siblings", "fuse_epilogue"}
     assert tuning.tuned_seconds < 0.82 * tuning.untuned_seconds
     again = ts.compile(model, threads=2, records=path)

@@ -19,7 +19,7 @@ from tensmith.dispatch import log
 from tensmith.dispatch.records import Machine, Verdict
 from tensmith.integrations.switch import notebook, usage
 from tensmith.integrations.switch.settings import settings
-from tensmith.target.calibration import Calibration
+from tensmith.target.measured_costs import MeasuredCosts
 
 SQUARE = model("(float[n, 8] x) => (float[n, 8] y) { y = Mul(x, x) }")
 ADD = model("(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
@@ -140,8 +140,10 @@ def test_a_session_for_each_request_leaves_one_copy_of_the_model_and_of_its_inpu
 def test_costs_from_the_records_are_not_taken_for_the_targets_own(notes, tmp_path, monkeypatch):
     """Or the verdict would hold choices for a build that it does not give again."""
     listed, targets = ts.Target("host", cores=1), []
-    measured = replace(Calibration.of(listed), l1=3 << 10)
-    other = Verdict("", Machine.of(listed), {}, (), 1, 1, model="other", calibration=measured, is_calibrated=True)
+    measured = replace(MeasuredCosts.of(listed), l1=3 << 10)
+    other = Verdict(
+        "", Machine.of(listed), {}, (), 1, 1, model="other", measured_costs=measured, uses_measured_costs=True
+    )
     (records := tmp_path / "other.jsonl").write_text(log.as_line(other) + "\n")
     session = watched(SQUARE.SerializeToString(), threads=1, records=records)
     session.run(None, {"x": np.ones((5, 8), np.float32)})

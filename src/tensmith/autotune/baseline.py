@@ -22,7 +22,7 @@ from tensmith.dtypes import Array
 from tensmith.runtime.cost_probes import CostProbes
 from tensmith.runtime.executable import Feeds
 from tensmith.target import Target
-from tensmith.target.calibration import Calibration
+from tensmith.target.measured_costs import MeasuredCosts
 
 _LEAST_BUDGET = 5.0  # seconds. A shorter run needs them all to build and time the model
 _PROBING_SHARE, _LONGEST_PROBING = 0.04, 1.5  # of the budget, and seconds
@@ -32,22 +32,24 @@ _FEWEST_ROUNDS = 8
 _MOST_LOSS = 0.02  # from another structure, at sizes that the model is not tuned for
 
 
-def measure_machine(runner: LocalRunner, target: Target, budget: float) -> Calibration | None:
+def measure_machine(runner: LocalRunner, target: Target, budget: float) -> MeasuredCosts | None:
     """On the runner's device, before any worker starts that would disturb it. None for a GPU or a short budget."""
     if target.gpu or budget < _LEAST_BUDGET:
         return None
     with runner.connect() if isinstance(runner, RPCRunner) else nullcontext(HERE) as device:
         device.check(target)
-        probes = cost_probes(Calibration.of(device.target("host")).applied_to(target))
+        probes = cost_probes(MeasuredCosts.of(device.target("host")).applied_to(target))
         seconds = min(budget * _PROBING_SHARE, _LONGEST_PROBING)
-        return device.call(partial(CostProbes.calibrate, described=Calibration.of(target), seconds=seconds), probes)
+        return device.call(
+            partial(CostProbes.measure_machine, described=MeasuredCosts.of(target), seconds=seconds), probes
+        )
 
 
 @dataclass(frozen=True)
 class Baseline:
     build: Build
-    calibration: Calibration | None = None
-    is_calibrated: bool = False  # whether the build was planned with that
+    measured_costs: MeasuredCosts | None = None
+    uses_measured_costs: bool = False  # whether the build was planned with that
     ratio: float = 1.0  # of its time to the untuned one's; under 1 only if a gain is certain
     noise: float = 0.0  # how far that may be off
     loss: float = 0.0  # the most that it is slower by, at sizes that the model is not tuned for
@@ -67,15 +69,15 @@ class Baseline:
             untuned_seconds=untuned,
             tuned_seconds=min(verdict.tuned_seconds, untuned),
             noise=math.hypot(verdict.noise, self.noise),
-            calibration=self.calibration,
-            is_calibrated=self.is_calibrated,
+            measured_costs=self.measured_costs,
+            uses_measured_costs=self.uses_measured_costs,
         )
 
 
 def choose_baseline(
     untuned: Build,
     build_for: Callable[[Target], Build],
-    calibration: Calibration | None,
+    measured_costs: MeasuredCosts | None,
     feeds: Sequence[Feeds],
     check: SameOutputs | WithinTolerance,
     earlier: Verdict | None,
@@ -83,18 +85,18 @@ def choose_baseline(
 ) -> Baseline:
     """`earlier` is the verdict to beat. Its choices suit its own baseline, which only a sure gain changes."""
     target = untuned.plan.target
-    if calibration is None or calibration.numbers == Calibration.of(target).numbers:
-        return Baseline(untuned, calibration, calibration is not None)
-    build = build_for(calibration.applied_to(target))
+    if measured_costs is None or measured_costs.numbers == MeasuredCosts.of(target).numbers:
+        return Baseline(untuned, measured_costs, measured_costs is not None)
+    build = build_for(measured_costs.applied_to(target))
     if build.artifact.objects == untuned.artifact.objects:
-        return Baseline(build, calibration, True)
+        return Baseline(build, measured_costs, True)
     if not check.accepts(build):
-        return Baseline(untuned, calibration)
+        return Baseline(untuned, measured_costs)
     whole, by_size, elsewhere = _measure(build, untuned, feeds, budget)
     if not is_kept(whole, by_size, elsewhere, earlier):
-        return Baseline(untuned, calibration)
-    loss = 0.0 if earlier and earlier.is_calibrated else max(elsewhere(), 0)
-    return Baseline(untuned, calibration, True, loss=loss).replaced_by(build, whole)
+        return Baseline(untuned, measured_costs)
+    loss = 0.0 if earlier and earlier.uses_measured_costs else max(elsewhere(), 0)
+    return Baseline(untuned, measured_costs, True, loss=loss).replaced_by(build, whole)
 
 
 def challenged(baseline: Baseline, build: Build, feeds: Sequence[Feeds], budget: float, needs_gain: bool) -> Baseline:
@@ -124,7 +126,7 @@ def is_kept(whole: Ratio, by_size: Sequence[Ratio], elsewhere: Callable[[], floa
     Unlike a choice, costs cannot be confined to some sizes. So `elsewhere`, the worst loss at sizes that the model is
     not tuned for, has to be within the noise, however large the gain.
     """
-    if earlier is not None and earlier.is_calibrated:
+    if earlier is not None and earlier.uses_measured_costs:
         return not whole.is_loss
     if any(ratio.median > 1 + MOST_NOISE or ratio.is_loss for ratio in by_size):
         return False

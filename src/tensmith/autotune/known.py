@@ -13,8 +13,8 @@ from tensmith.dispatch.records import Machine, Verdict
 from tensmith.dispatch.workload import Choice
 from tensmith.graph import Graph
 from tensmith.target import Target
-from tensmith.target.calibration import Calibration
 from tensmith.target.description import FP32
+from tensmith.target.measured_costs import MeasuredCosts
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class KnownRecords:
     records: Sequence[logs.Record]
     uses_bundled: bool  # where those have no verdict
 
-    def calibration(self, graph: Graph, target: Target) -> Calibration | None:
+    def measured_costs(self, graph: Graph, target: Target) -> MeasuredCosts | None:
         """Costs that made a model slower are measured again, since noise may have been why."""
         verdict = logs.verdict_for_costs(self.records, Machine.of(target), graph.imported)
-        if verdict and verdict.is_calibrated and verdict.machine.threads == target.cores:
-            return verdict.calibration
+        if verdict and verdict.uses_measured_costs and verdict.machine.threads == target.cores:
+            return verdict.measured_costs
         return None
 
     def structure(self, graph: Graph, target: Target) -> Mapping[Place, Choice]:

@@ -73,10 +73,10 @@ def _page(tuning: Tuning) -> str:
 
 
 def _costs(verdict: Verdict) -> str:
-    if verdict.calibration is None:
+    if verdict.measured_costs is None:
         return ""
-    use = "The kernels below start from a plan made with them" if verdict.is_calibrated else "They were not used"
-    return f"<p>The machine's measured costs: {verdict.calibration}. {use}.</p>"
+    use = "The kernels below start from a plan made with them" if verdict.uses_measured_costs else "They were not used"
+    return f"<p>The machine's measured costs: {verdict.measured_costs}. {use}.</p>"
 
 
 def _axes(height: float, x: str, y: str) -> Axes:

@@ -57,7 +57,7 @@ def tune_graph(
     progress: Callable[[Progress], object] | None = None,
     tuner: Callable[[Task], Tuner] | None = BayesianTuner,
     measure_option: MeasureOption | None = None,
-    calibrate: bool = True,
+    measure_costs: bool = True,
     started: float | None = None,
 ) -> Tuning:
     """Tunes for `target.cores` threads, and gives a build that is no slower than the untuned one.
@@ -71,7 +71,7 @@ def tune_graph(
         inputs: Real inputs to time the whole model with, or several sets of them, in the place of `sizes`.
         tolerance: The error that the outputs may have on `samples`, for a target of mixed precision.
         tuner: What searches each task. None makes no trials, and leaves the whole budget to the graph tuner.
-        calibrate: Whether to measure the machine's costs, if the records have none.
+        measure_costs: Whether to measure the machine's costs, if the records have none.
     """
     check_amount("budget", budget)
     if progress is not None and not callable(progress):
@@ -83,9 +83,9 @@ def tune_graph(
     journal = Journal(log, progress, budget, time.monotonic() if started is None else started)
     known = KnownRecords([*logs.load(() if records is None else records), *journal.open()], bundled)
     journal.tell("building")
-    option, calibration = measure_option or option_for(budget), known.calibration(graph, target)
-    if calibrate and calibration is None:
-        calibration = measure_machine(option.runner, target, budget)
+    option, measured_costs = measure_option or option_for(budget), known.measured_costs(graph, target)
+    if measure_costs and measured_costs is None:
+        measured_costs = measure_machine(option.runner, target, budget)
     with open_measurer(option) as measurer:  # workers start while the model builds
         build_for = partial(_first_build, graph, known.structure(graph, target), measurer.device)
         untuned = build_for(target)
@@ -93,7 +93,7 @@ def tune_graph(
         given = [untuned.timing_inputs(x, None) for x in given]
         check = SameOutputs(untuned, feeds[0]) if tolerance is None else WithinTolerance(untuned, given, tolerance)
         earlier = known.verdict(Machine.of(target), graph.imported, untuned.plan.graph)
-        baseline = choose_baseline(untuned, build_for, calibration, feeds, check, earlier, budget)
+        baseline = choose_baseline(untuned, build_for, measured_costs, feeds, check, earlier, budget)
         del untuned  # which frees its weights, unless it is the baseline
         replicas = None
         if tuner and isinstance(check, SameOutputs) and can_replicate(baseline.build, check):
@@ -120,7 +120,9 @@ def tune_plan(
     logs.load(log)  # a misspelt name must not start a new log
     started, graph = time.monotonic(), sources.graph_of(model, shapes)
     machine = get_target(target, threads)
-    return tune_graph(graph, machine, budget=budget, log=log, tuner=None, calibrate=False, started=started, **options)
+    return tune_graph(
+        graph, machine, budget=budget, log=log, tuner=None, measure_costs=False, started=started, **options
+    )
 
 
 def _several(inputs: Feeds | Sequence[Feeds] | None) -> Sequence[Any]:

@@ -37,7 +37,7 @@ def inspect(
     from tensmith import compiler
     from tensmith.api.options import checked_target
     from tensmith.dispatch import bundled_records
-    from tensmith.dispatch.context import calibrated
+    from tensmith.dispatch.context import with_measured_costs
     from tensmith.frontends import sources
     from tensmith.plan import make_plan
 
@@ -48,7 +48,7 @@ def inspect(
         return
     graph = sources.load_graph(model, shapes)
     with bundled_records(build.bundled), applying(build.records, explain=show == "plan"):
-        machine = calibrated(machine, graph.imported)
+        machine = with_measured_costs(machine, graph.imported)
         graph = compiler.prepare(graph, machine)
         plan = make_plan(graph, machine)
     text = compiler.show(graph, plan, show).expandtabs()

@@ -80,10 +80,10 @@ def _describe(record: Record) -> dict[str, Any]:
         changed = f"places tuned: {len(record.choices) + len(record.structure)}" + (
             f". {record.accuracy}" if record.accuracy else ""
         )
-        changed += ". Planned with measured costs" * record.is_calibrated
+        changed += ". Planned with measured costs" * record.uses_measured_costs
         changed = "a run that has not ended" if record.is_placeholder else changed
         model = f"model {record.model or record.graph}"
-        more = {"relative": ratio, "calibration": record.calibration}
+        more = {"relative": ratio, "measured_costs": record.measured_costs}
         return row("verdict", record.machine, model, changed, record.tuned_seconds, **more)
     return row("autotvm", record.target, record.workload, record.config, record.seconds, error=record.error)
 

@@ -127,11 +127,11 @@ def _tune_usage(usage: Usage, budget: float, log: Path, build: options.Build) ->
     from tensmith.dispatch.records import Machine
     from tensmith.runtime.samples import dynamic_sizes
     from tensmith.target import get_target
-    from tensmith.target.calibration import Calibration
+    from tensmith.target.measured_costs import MeasuredCosts
 
     compiled, inputs, target = usage.compiled, usage.typical_inputs(), usage.compiled.target
     if build.records:  # the session may have had their measured costs, but tuning starts from the listed ones
-        target = Calibration.of(get_target(build.target)).applied_to(target)
+        target = MeasuredCosts.of(get_target(build.target)).applied_to(target)
     sizes = (" ".join(f"{name}={n}" for name, n in dynamic_sizes(compiled.inputs, x).items()) for x in inputs)
     where = " and at ".join(filter(None, sizes))
     _say(f"tuning {usage.source} for {budget:.0f} s{f' at {where}' if where else ''}")

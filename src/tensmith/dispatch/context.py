@@ -53,7 +53,7 @@ class DispatchContext:
         """Whether `answer` may propose anything. A build spares itself the questions if no context does."""
         return type(self).answer is not DispatchContext.answer
 
-    def calibrated(self, target: Target, model: str) -> Target | None:
+    def with_measured_costs(self, target: Target, model: str) -> Target | None:
         """The target to plan the model of this fingerprint for, if it knows the machine's measured costs."""
         return None
 
@@ -230,9 +230,9 @@ def answering() -> list[DispatchContext]:
     return contexts if any(context.has_answers for context in contexts) else []
 
 
-def calibrated(target: Target, model: str) -> Target:
+def with_measured_costs(target: Target, model: str) -> Target:
     """With the measured costs of the innermost context that has a say."""
-    return next(filter(None, (context.calibrated(target, model) for context in _visible())), target)
+    return next(filter(None, (context.with_measured_costs(target, model) for context in _visible())), target)
 
 
 @contextmanager

@@ -62,10 +62,14 @@ class _ApplyRecords(BuiltinContext):
     def has_answers(self) -> bool:
         return super().has_answers or any(verdict.structure for verdict in self._verdicts)
 
-    def calibrated(self, target: Target, model: str) -> Target | None:
+    def with_measured_costs(self, target: Target, model: str) -> Target | None:
         if (verdict := log.verdict_for_costs(self._verdicts, Machine.of(target), model)) is None:
             return None
-        return verdict.calibration.applied_to(target) if verdict.calibration and verdict.is_calibrated else target
+        return (
+            verdict.measured_costs.applied_to(target)
+            if verdict.measured_costs and verdict.uses_measured_costs
+            else target
+        )
 
     def review(self, queries: Sequence[Query], questioned: Collection[Place]) -> None:
         build = queries[0]

@@ -131,7 +131,7 @@ def verdict_for_costs(found: Iterable[Record], machine: Machine, model: str) -> 
     local = (x for x in found if isinstance(x, Verdict) and x.machine.cpu == machine.cpu and x.machine.fits(machine))
     verdicts = [x for x in best(local) if isinstance(x, Verdict) and not x.is_placeholder]
     own = [x for x in verdicts if x.model == model and x.machine.serves(machine)]
-    candidates = own or [x for x in verdicts if x.is_calibrated]
+    candidates = own or [x for x in verdicts if x.uses_measured_costs]
     return min(candidates, key=lambda x: (x.machine.distance(machine), -x.timestamp), default=None)
 
 

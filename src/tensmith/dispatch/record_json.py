@@ -11,9 +11,9 @@ from tensmith.dispatch.records import Accuracy, Machine, Setting, Trial, Verdict
 from tensmith.dispatch.renamed import current
 from tensmith.dispatch.workload import Choice, Operand, Range, Workload
 from tensmith.errors import TargetError
-from tensmith.target.calibration import CACHES, Calibration
 from tensmith.target.costs import costs_of
 from tensmith.target.description import FP32
+from tensmith.target.measured_costs import CACHES, MeasuredCosts
 
 VERSION = 1
 _REDUCED = "reduced-"  # starts the kind of a record of any other precision, so that readers that know none skip it
@@ -51,8 +51,8 @@ def _from_verdict(verdict: Verdict) -> dict[str, Any]:
         "tuned_seconds": verdict.tuned_seconds,
         "choices": [{"node": place.node, **_from_entry(place, x)} for place, x in verdict.choices.items()],
         **({"noise": verdict.noise} if verdict.noise else {}),
-        **({"calibration": asdict(verdict.calibration)} if verdict.calibration else {}),
-        **({"calibrated": True} if verdict.is_calibrated else {}),
+        **({"calibration": asdict(verdict.measured_costs)} if verdict.measured_costs else {}),
+        **({"calibrated": True} if verdict.uses_measured_costs else {}),
         **({"model": verdict.model} if verdict.model else {}),
         **({"structure": [_from_entry(*entry) for entry in verdict.structure.items()]} if verdict.structure else {}),
         **({"accuracy": asdict(verdict.accuracy)} if verdict.accuracy else {}),
@@ -108,15 +108,15 @@ def _verdict(data: dict[str, Any], source: str) -> Verdict:
     graph, weights = expect(str, data["graph"]), expect(str, data.get("weights", ""))
     workloads = frozenset(list_of(str, data.get("workloads", [])))
     machine, model = _machine(data), expect(str, data.get("model", ""))
-    calibration = _calibration(expect(dict, data["calibration"]), machine) if "calibration" in data else None
-    is_calibrated = expect(bool, data.get("calibrated", False)) and calibration is not None
+    measured_costs = _measured_costs(expect(dict, data["calibration"]), machine) if "calibration" in data else None
+    uses_measured_costs = expect(bool, data.get("calibrated", False)) and measured_costs is not None
     return Verdict(
         graph, machine, choices, sizes, untuned, tuned, timestamp, accuracy, weights, workloads, model, structure,
-        noise=number(data.get("noise", 0)), calibration=calibration, is_calibrated=is_calibrated,
+        noise=number(data.get("noise", 0)), measured_costs=measured_costs, uses_measured_costs=uses_measured_costs,
     )  # fmt: skip
 
 
-def _calibration(data: dict[str, Any], machine: Machine) -> Calibration:
+def _measured_costs(data: dict[str, Any], machine: Machine) -> MeasuredCosts:
     l1, l2, l3 = sizes = [expect(int, data[name]) for name in CACHES]
     if min(sizes) < 1024:
         raise ValueError("a cache has at least 1024 bytes")
@@ -124,7 +124,7 @@ def _calibration(data: dict[str, Any], machine: Machine) -> Calibration:
         costs = costs_of(machine.cpu).for_vectors(machine.vector_bytes).updated(expect(dict, data["costs"]))
     except TargetError as error:
         raise ValueError(str(error)) from None
-    return Calibration(l1, l2, l3, costs)
+    return MeasuredCosts(l1, l2, l3, costs)
 
 
 def _entries(data: object, source: str) -> dict[Place, Choice]:

@@ -13,8 +13,8 @@ from tensmith.dispatch.queries import Place, Query
 from tensmith.dispatch.workload import Choice, Workload
 from tensmith.messages import counted
 from tensmith.target import Target
-from tensmith.target.calibration import Calibration
 from tensmith.target.description import FP32, MIXED
+from tensmith.target.measured_costs import MeasuredCosts
 
 LEAST_GAIN = 0.02  # a smaller one may be noise, so the default keeps its place
 MOST_NOISE = 0.03  # more in the last comparison could hide a gain that is worth having
@@ -124,8 +124,8 @@ class Verdict:
     model: str = ""  # the fingerprint of the imported graph; empty if the log does not say
     structure: Mapping[Place, Choice] = field(default_factory=dict, hash=False)  # its answers to Questions
     noise: float = 0.0  # how far the ratio of its two times may be off
-    calibration: Calibration | None = None  # what its run measured of the machine
-    is_calibrated: bool = False  # whether its build was planned with that, which is so unless that was slower
+    measured_costs: MeasuredCosts | None = None  # what its run measured of the machine
+    uses_measured_costs: bool = False  # whether its build was planned with that, which is so unless that was slower
 
     @property
     def is_noisy(self) -> bool:

@@ -14,7 +14,7 @@ from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import allocate_weights
 from tensmith.sym import ceil_div
 from tensmith.target import CACHE_LINE, Costs, available_cores
-from tensmith.target.calibration import Calibration, settled, settled_costs
+from tensmith.target.measured_costs import MeasuredCosts, settled, settled_costs
 
 _OPERATIONS = 200_000  # in a probe that only computes: some tens of µs, so that most timings escape interrupts
 _LAUNCHES = 20
@@ -54,12 +54,12 @@ class CostProbes:
     artifact: Artifact
     units: Mapping[str, int]  # of work in one step of each probe, in the order that requests number them
 
-    def calibrate(self, described: Calibration, seconds: float) -> Calibration:
+    def measure_machine(self, described: MeasuredCosts, seconds: float) -> MeasuredCosts:
         """The machine as measured, with a listed value wherever one agrees: the artifact's, or else the described.
 
         Other programs share the L3, so only the system can tell its size.
         """
-        own = Calibration.of(self.artifact.target)
+        own = MeasuredCosts.of(self.artifact.target)
         found = cache_sizes(self._latencies(), own.costs.cores_per_l2)
         l1, l2 = (
             int(settled(name, [found.get(name, own.numbers[name])], [own.numbers[name], described.numbers[name]]))
@@ -67,7 +67,7 @@ class CostProbes:
         )
         sized = replace(self, artifact=replace(self.artifact, target=replace(self.artifact.target, l1=l1, l2=l2)))
         sittings = [sized._sitting(seconds / _SITTINGS) for _ in range(_SITTINGS)]
-        return Calibration(l1, l2, own.l3, settled_costs(sittings, [own.costs, described.costs]))
+        return MeasuredCosts(l1, l2, own.l3, settled_costs(sittings, [own.costs, described.costs]))
 
     def _sitting(self, seconds: float) -> Costs:
         """On a busy machine a core's best times still hold. The rest would describe the other programs."""

@@ -28,7 +28,7 @@ _FEWEST_ADDERS = 0.3  # fewer cannot be told from none
 
 
 @dataclass(frozen=True)
-class Calibration:
+class MeasuredCosts:
     """All of a target that decides its defaults, and that its instruction set leaves open."""
 
     l1: int
@@ -37,7 +37,7 @@ class Calibration:
     costs: Costs
 
     @classmethod
-    def of(cls, target: Target) -> Calibration:
+    def of(cls, target: Target) -> MeasuredCosts:
         return cls(target.l1, target.l2, target.l3, target.costs)
 
     def applied_to(self, target: Target) -> Target:

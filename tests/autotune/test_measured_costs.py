@@ -16,11 +16,11 @@ from tensmith.cli import main
 from tensmith.dispatch import log
 from tensmith.dispatch.records import Machine, Verdict
 from tensmith.runtime.cost_probes import CostProbes, cache_sizes
-from tensmith.target.calibration import Calibration, settled, settled_costs
 from tensmith.target.costs import ROWS
+from tensmith.target.measured_costs import MeasuredCosts, settled, settled_costs
 
 WRONG = ts.Target(TARGET, l1=1024, l2=4096)
-MEASURED = Calibration(32 << 10, 1 << 20, 8 << 20, replace(TARGET.costs, l2_bytes=24, source="measured"))
+MEASURED = MeasuredCosts(32 << 10, 1 << 20, 8 << 20, replace(TARGET.costs, l2_bytes=24, source="measured"))
 QUICK = autotune.measure_option(autotune.LocalBuilder(n_parallel=1))
 
 
@@ -87,8 +87,8 @@ def tune(tmp_path, monkeypatch):
 
     def tune(ratio, graph=None, **options):
         def time_slice(executable, feeds):
-            kernels, is_calibrated = len(executable.artifact.kernels), executable.artifact.target != WRONG
-            return np.full(kernels, 0.1 / kernels * (ratio(len(feeds["x"])) if is_calibrated else 1))
+            kernels, uses_measured_costs = len(executable.artifact.kernels), executable.artifact.target != WRONG
+            return np.full(kernels, 0.1 / kernels * (ratio(len(feeds["x"])) if uses_measured_costs else 1))
 
         monkeypatch.setattr(rounds, "_time_slice", time_slice)
         return autotune.tune_graph(
@@ -106,7 +106,7 @@ def test_costs_that_win_are_logged_and_give_the_same_build_again(tune, capsys):
     log.pick_best(tune.log, tune.log)
     assert ts.compile(twin_layers(), target=WRONG, records=tune.log).artifact.objects == tuning.artifact.objects
     assert ts.compile(twin_layers(), target=WRONG).artifact.objects != tuning.artifact.objects
-    assert tune(lambda rows: 0.8).verdict.is_calibrated and len(tune.measurings) == 1
+    assert tune(lambda rows: 0.8).verdict.uses_measured_costs and len(tune.measurings) == 1
     with pytest.raises(SystemExit):
         main(["records", "show", str(tune.log), "--json"])
     assert json.loads(capsys.readouterr().out)["records"][-1]["calibration"]["costs"]["l2_bytes"] == 24
@@ -115,13 +115,23 @@ def test_costs_that_win_are_logged_and_give_the_same_build_again(tune, capsys):
 def test_costs_that_lose_are_logged_but_not_used(tune):
     tuning = tune(lambda rows: 1.2)
     assert tuning.plan.target == WRONG and tuning.untuned_seconds == tuning.tuned_seconds == pytest.approx(0.1)
-    assert log.load(tune.log)[-1].calibration == MEASURED
+    assert log.load(tune.log)[-1].measured_costs == MEASURED
     assert ts.compile(twin_layers(), target=WRONG, records=tune.log).target == WRONG
 
 
-def verdict_on(graph, is_calibrated, **machine):
+def verdict_on(graph, uses_measured_costs, **machine):
     machine = replace(Machine.of(WRONG), **machine)
-    return Verdict("", machine, {}, (), 1, 1, model=graph.imported, calibration=MEASURED, is_calibrated=is_calibrated)
+    return Verdict(
+        "",
+        machine,
+        {},
+        (),
+        1,
+        1,
+        model=graph.imported,
+        measured_costs=MEASURED,
+        uses_measured_costs=uses_measured_costs,
+    )
 
 
 def test_other_models_take_the_costs_on_the_same_cpu_unless_their_own_verdict_did_without():
@@ -148,7 +158,7 @@ def test_the_plan_is_kept_only_if_it_is_slower_at_no_tuned_size():
 
 def test_costs_that_lose_much_at_other_sizes_are_not_used(tune):
     verdict = tune(lambda rows: 0.9 if rows >= 64 else 1.5, twin_layers(rows="n"), sizes={"n": 64}).verdict
-    assert verdict.calibration == MEASURED and not verdict.is_calibrated
+    assert verdict.measured_costs == MEASURED and not verdict.uses_measured_costs
 
 
 @pytest.mark.parametrize("damage", [{"l1": 0}, {"l2": "1M"}, {"costs": {"multipliers": 0}}, {"costs": []}])

@@ -28,20 +28,24 @@ ALLOWED_EXCESS = 1.1  # of ONNX Runtime's error
 
 
 class Calibration(quantization.CalibrationDataReader):
-    def __init__(self) -> None:
-        self.images = (other_feeds(image(), 1000 + seed) for seed in range(CALIBRATION_IMAGES))
+    def __init__(self, samples: list[Feeds]) -> None:
+        self.samples = iter(samples)
 
     def get_next(self) -> Feeds | None:
-        return next(self.images, None)
+        return next(self.samples, None)
 
 
 def quantize(name: str, path: Path) -> None:
+    quantize_static(SUITE[name].file(), path, [other_feeds(image(), 1000 + x) for x in range(CALIBRATION_IMAGES)])
+
+
+def quantize_static(file: Path, path: Path, samples: list[Feeds]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepared = Path(folder, "prepared.onnx")
-        quantization.quant_pre_process(SUITE[name].file(), prepared, skip_symbolic_shape=True)
+        quantization.quant_pre_process(file, prepared, skip_symbolic_shape=True)
         # On x86-64, ONNX Runtime runs signed activations several times slower.
         unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(prepared, path, Calibration(), per_channel=True, activation_type=unsigned)
+        quantization.quantize_static(prepared, path, Calibration(samples), per_channel=True, activation_type=unsigned)
 
 
 QUANTIZED = {

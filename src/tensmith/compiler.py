@@ -1,12 +1,13 @@
 """The steps from a graph to an artifact."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal
 
 from tensmith import codegen, progress
 from tensmith.codegen.objects import Batch
 from tensmith.codegen.support import support_object
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.context import with_measured_costs
 from tensmith.dispatch.history import ApplyChoices
 from tensmith.errors import ConfigError
@@ -26,11 +27,15 @@ from tensmith.target import Target
 Stage = Literal["graph", "plan", "loops", "llvm", "asm"]
 
 
-def compile_graph(graph: Graph, target: Target) -> Artifact:
+def compile_graph(
+    graph: Graph, target: Target, calibrate: Callable[[Graph], Calibration | None] | None = None
+) -> Artifact:
+    """`calibrate` is given the simplified graph."""
     progress.report("planning")
     target = with_measured_costs(target, graph.imported)
     graph = prepare(graph, target)
-    return build(graph, make_plan(graph, target))
+    plan = make_plan(graph, target)
+    return build(graph, replace(plan, calibration=calibrate(graph)) if calibrate else plan)
 
 
 def prepare(graph: Graph, target: Target | None = None) -> Graph:

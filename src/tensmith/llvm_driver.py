@@ -16,6 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
+ASSEMBLES_X86 = llvm.get_process_triple().startswith("x86_64")  # llvmlite parses only its own machine's assembly
 Machine = tuple[str, str]  # a triple, and features in LLVM's notation
 
 
@@ -39,6 +40,7 @@ def _generator(machine: Machine) -> Any:
     """For the baseline processor: a named one would bring in features that a virtual machine may have switched off."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     # In a long loop body this heuristic puts latency before register pressure, and an unrolled tile then spills.
     llvm.set_option("tensmith", "-misched-cyclicpath=false")
     # The default everywhere but on Arm, where working from both ends hoists a depthwise row's loads and spills them.

@@ -109,7 +109,7 @@ def test_costs_that_win_are_logged_and_give_the_same_build_again(tune, capsys):
     assert tune(lambda rows: 0.8).verdict.uses_measured_costs and len(tune.measurings) == 1
     with pytest.raises(SystemExit):
         main(["records", "show", str(tune.log), "--json"])
-    assert json.loads(capsys.readouterr().out)["records"][-1]["calibration"]["costs"]["l2_bytes"] == 24
+    assert json.loads(capsys.readouterr().out)["records"][-1]["measured_costs"]["costs"]["l2_bytes"] == 24
 
 
 def test_costs_that_lose_are_logged_but_not_used(tune):

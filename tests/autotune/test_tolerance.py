@@ -1,5 +1,6 @@
 """Tuning to a tolerance, and keeping the records of one precision from builds of another."""
 
+import functools
 import json
 import math
 from dataclasses import replace
@@ -11,23 +12,27 @@ from tunable import ROWS, TARGET, WIDTH, graph_tuner, matmul_task, trial_of, twi
 
 import tensmith as ts
 from tensmith import autotune, compiler, ops
-from tensmith.autotune.accuracy import SameOutputs, WithinTolerance, relative_error
+from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
 from tensmith.autotune.builds import Build
-from tensmith.autotune.plans.precisions import allow_precisions
-from tensmith.autotune.samples import sample_feeds
+from tensmith.autotune.metrics import metric_for, relative_error
+from tensmith.autotune.plans.precisions import PrecisionSearch
+from tensmith.autotune.samples import Division, sample_feeds
+from tensmith.autotune.sensitivity import sensitivities
 from tensmith.autotune.significance import Ruling
 from tensmith.cli import main
 from tensmith.dispatch import log
-from tensmith.dispatch.records import Accuracy, Verdict
+from tensmith.dispatch.records import Accuracy, Option, Verdict
 from tensmith.dtypes import float32
 from tensmith.ops.weight_only import PackedMatmul, packed_matmul
 from tensmith.plan import make_plan
 from tensmith.plan.ir import fingerprint_weights
 from tensmith.runtime.artifact import TensorSpec
+from tensmith.target.description import FP32
 
 INT16, MIXED = replace(TARGET, precisions=("int16",)), replace(TARGET, precisions=("fp32", "int16"))
-SAMPLES = [{"x": x} for x in np.random.default_rng(0).standard_normal((6, ROWS, WIDTH), np.float32)]
-pytestmark = pytest.mark.skipif(not TARGET.sixteen_bit_dot("int16"), reason="this CPU has no int16 products")
+SAMPLES = [{"x": x} for x in np.random.default_rng(0).standard_normal((8, ROWS, WIDTH), np.float32)]
+needs_int8 = pytest.mark.skipif(not TARGET.dot_in("int8"), reason="this CPU has no 8-bit dot instruction")
+pytestmark = pytest.mark.skipif(not TARGET.dot_in("int16"), reason="this CPU has no int16 products")
 
 
 def touchy_layers(offset=100.0):
@@ -48,15 +53,45 @@ def implementations(target, records, graph=None):
     return [group.choice.label for group in groups if "matmul" in group.choice.label]
 
 
-def test_the_search_finds_the_one_layer_that_cannot_be_narrow():
+def searched(target, tolerance, metric="max"):
+    """The builds that the search tried with their errors, where each layer saves what its estimate says."""
+    untuned, tried = Build(compiler.prepare(touchy_layers()), target, {}), {}
+    check = WithinTolerance(untuned, Division.of(SAMPLES), tolerance, metric_for(metric), 10)
+    tuner = graph_tuner(autotune.extract_from_program(touchy_layers(), target=target), [])
+
+    def attempt(choices):
+        build = untuned.with_choices(choices)
+        return tried.setdefault(tuple(group.choice.label for group in build.plan.groups()), check.errors(build))
+
+    measure = functools.partial(sensitivities, untuned, samples=check.samples, seconds=10)
+    PrecisionSearch(tuner, tolerance, attempt, measure, lambda: True).run(target.precisions[1:])
+    return tried
+
+
+def test_the_search_finds_the_one_layer_that_cannot_be_narrow_in_its_second_build():
+    _, (names, errors), *_ = searched(MIXED, 1e-3).items()
+    assert names == ("matmul_int16", "matmul", "matmul_int16", "matmul_int16") and 1e-5 < errors.held_out_error < 1e-3
+
+
+@needs_int8
+@pytest.mark.parametrize(("metric", "tolerance"), [("l2", 0.03), ("cosine", 1e-3), ("top1", 0.06)])
+def test_a_sensitive_layer_gets_a_finer_precision_than_the_rest(metric, tolerance):
+    tried = searched(replace(TARGET, precisions=(FP32, "int16", "int8")), tolerance, metric)
+    assert tried["matmul_int8", "matmul_int16", "matmul_int8", "matmul_int8"].error <= tolerance and len(tried) < 9
+
+
+def test_a_sensitivity_is_the_error_of_a_build_with_that_layer_alone_lowered():
     untuned = Build(compiler.prepare(touchy_layers()), MIXED, {})
-    check = WithinTolerance(untuned, SAMPLES, 1e-3)
-    tuner = graph_tuner(autotune.extract_from_program(touchy_layers(), target=MIXED), [])
-    allow_precisions(tuner, ["int16"], lambda x: check.accepts(Build(untuned.graph, MIXED, x)), lambda: True)
-    best = Build(untuned.graph, MIXED, tuner.best())
-    names = [group.choice.label for group in best.plan.groups()]
-    assert names == ["matmul_int16", "matmul", "matmul_int16", "matmul_int16"]
-    assert 1e-5 < check.accuracy(best).held_out_error < 1e-3
+    narrow = {
+        x: next(c for c, _ in site.spaces() if "int16" in c.label)
+        for x, site in untuned.sites.items()
+        if x.op == "matmul"
+    }
+    found, (exact,) = sensitivities(untuned, narrow, SAMPLES[:1], 10), untuned.run(SAMPLES[0])
+    for place, choice in narrow.items():
+        (alone,) = untuned.with_choices({place: choice}).run(SAMPLES[0])
+        assert found[place] ** 0.5 == pytest.approx(np.linalg.norm(alone - exact) / np.linalg.norm(exact), rel=0.2)
+    assert len(set(sensitivities(untuned, narrow, SAMPLES[:1], 0).values())) == 2  # without the time, in groups
 
 
 def through_levels(x):
@@ -90,11 +125,64 @@ class Erring:
         return [np.array([1, self.errors[sample]])]
 
 
-def test_a_held_out_sample_that_fails_is_held_out_no_longer():
-    check, good = WithinTolerance(Erring(0, 0, 0, 0), range(4), 0.1), Erring(0.01, 0.04, 0.02, 0.03)
-    assert check.accuracy(good) == Accuracy(0.1, 0.02, 0.04) and check.accepts(good)
-    assert not check.accepts(Erring(0, 0.2, 0, 0)) and check.accuracy(good) == Accuracy(0.1, 0.04, 0.03)
-    assert good.runs == 4  # the winner's errors are asked for after the deadline
+def test_held_out_samples_neither_calibrate_nor_steer():
+    division = Division.of([{"x": np.array(number % 8)} for number in range(11)])
+    numbers = Division(*([int(feeds["x"]) for feeds in part] for part in division))
+    assert numbers == ([0, 3, 4, 7], [2, 6, 0, 3, 4, 7], [1, 5])
+    check = WithinTolerance(Erring(*[0] * 8), numbers, 0.1, metric_for("max"), 10)
+    assert check.accepts(lucky := Erring(0.01, 0.2, 0.02, 0, 0, 0, 0, 0)) and not check.accepts(Erring(0.2, *[0] * 7))
+    assert check.accuracy(lucky) == Accuracy(0.1, 0.02, 0.2, "max", 2)
+    assert lucky.runs == 8  # the winner's errors are asked for after the deadline
+
+
+def wide_layers(seed=0):
+    with ts.GraphBuilder() as builder:
+        x = builder.input("x", (ROWS, WIDTH))
+        for number, shape in enumerate([(WIDTH, 384), (384, 384), (384, 384)]):
+            x = ops.relu(ops.matmul(x, weights(*shape, seed=seed + number)))
+        return builder.finish({"y": x})
+
+
+@needs_int8
+def test_the_log_and_the_file_beside_it_give_back_each_build_of_the_trade(tmp_path, caplog):
+    def compiled(records, graph=None, **options):
+        return ts.compile(graph or wide_layers(), threads=2, precision="mixed", records=records, **options)
+
+    path, exact, x = tmp_path / "log", ts.compile(wide_layers(), threads=2), SAMPLES[2]
+    model = ts.tune(wide_layers(), 4, path, tolerance=0.05, metric="l2", samples=SAMPLES, threads=2)
+    (file,), verdict = tmp_path.glob("*.npz"), model.verdict
+    assert "matmul_int8" in {choice.label for choice in verdict.choices.values()} and log.load(path)[-1] == verdict
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    log.pick_best(path, elsewhere / "log")
+    for records in (path, verdict, elsewhere / "log"):
+        np.testing.assert_array_equal(compiled(records)(**x), model(**x))
+    for option in verdict.options:
+        result = compiled(path, tolerance=option.error)(**x)
+        assert option.error / 2 < np.linalg.norm(result - exact(**x)) / np.linalg.norm(exact(**x)) < option.error * 1.01
+    assert "int" not in str([x.config for x in compiled(path, tolerance=1e-9).artifact.kernels])
+    assert "int" not in str([x.config for x in compiled(path, wide_layers(9)).artifact.kernels])
+    assert "tuned with other weights" in caplog.text
+    file.write_bytes(file.read_bytes()[:-999])
+    with pytest.raises(ts.RecordError, match="damaged"):
+        compiled(path)
+    file.unlink()
+    with pytest.raises(ts.RecordError, match=f"{file.name}.* Keep it in its log's folder"):
+        compiled(path)
+
+
+def test_a_tolerance_that_nothing_meets_gives_fp32_and_says_so(caplog):
+    model = ts.tune(wide_layers(), 0.1, tolerance=1e-7, samples=SAMPLES, threads=2)
+    assert model.artifact.objects == ts.compile(wide_layers(), threads=2).artifact.objects
+    assert "no build in lower precision met the tolerance of 1e-07" in caplog.text
+
+
+def test_a_tolerance_picks_the_fastest_option_within_it():
+    fine, own, coarse = (Option(0.6 / n, error, error, {n: n}) for n, error in enumerate([0.001, 0.02, 0.3], 1))
+    verdict = Verdict(
+        "", None, own.choices, (), 1, 0.3, accuracy=Accuracy(0.05, 0.02, 0.02), options=(fine, own, coarse)
+    )
+    picked = [verdict.within(tolerance).choices for tolerance in (0, 0.001, 0.019, 0.02, 0.29, 1)]
+    assert picked == [{}, fine.choices, fine.choices, own.choices, own.choices, coarse.choices]
 
 
 def test_a_tuned_model_keeps_its_tolerance_and_only_a_build_that_asks_gets_it_again(tmp_path):
@@ -171,7 +259,7 @@ def test_a_mixed_verdict_is_only_for_the_weights_that_its_error_was_measured_wit
     assert found == [[0], [1], []]
 
 
-@pytest.mark.skipif(not TARGET.sixteen_bit_dot("bf16"), reason="this CPU has no bf16")
+@pytest.mark.skipif(not TARGET.dot_in("bf16"), reason="this CPU has no bf16")
 def test_an_earlier_verdict_that_wins_again_loses_the_precision_that_was_ruled_out(tmp_path, monkeypatch):
     _, loose = records_for(all_three := replace(TARGET, precisions=("fp32", "int16", "bf16")), "matmul_bf16")
     other = {matmul_task().sites[1].query.place: trial_of(matmul_task(), 1, rows=2).choice}
@@ -212,8 +300,25 @@ def test_the_error_is_the_largest_difference_over_the_largest_output(got, expect
     assert relative_error(np.array(got), np.array(expected)) == error
 
 
+@pytest.mark.parametrize(
+    ("metric", "got", "expected", "error"),
+    [
+        ("l2", [[3.0, 5]], [[3.0, 4]], 0.2),
+        ("cosine", [[2.0, 0], [1, 1], [0, 0]], [[1.0, 0], [1, 0], [0, 0]], 1 - 0.5**0.5),
+        ("cosine", [[1.5], [2]], [[0.0], [2]], 0.75),
+        ("top1", [[1.0, 2], [3, 4]], [[2.0, 1], [0, 9]], 0.5),
+        ("top1", [[np.nan, 1]], [[2.0, 1]], math.inf),
+        ("top1", [1, 2, 3, 4], [1, 2, 3, 0], 0.25),
+        (lambda got, expected: (got - expected).sum(), [3.0], [1.0], 2),
+        (lambda *_: math.nan, [3.0], [1.0], math.inf),
+    ],
+)
+def test_the_other_metrics(metric, got, expected, error):
+    assert metric_for(metric).of_outputs([np.array(got)], [np.array(expected)]) == pytest.approx(error)
+
+
 def test_samples_come_by_name_by_position_bare_or_stacked():
-    x, specs = np.arange(3.0), [TensorSpec("x", float32, (3,))]
+    x, specs = np.float32([0, 1, 2]), [TensorSpec("x", float32, (3,))]
     for samples in ([{"x": x}] * 2, [(x,), [x]], iter([x, x]), np.stack([x, x]), {"x": np.stack([x, x])}):
         assert [feeds["x"].tolist() for feeds in sample_feeds(samples, specs)] == [[0, 1, 2]] * 2
 
@@ -226,6 +331,12 @@ def test_samples_come_by_name_by_position_bare_or_stacked():
         ({"precision": "mixed"}, "tolerance"),
         ({"tolerance": -1, "samples": SAMPLES}, "tolerance"),
         ({"tolerance": 1e-3, "samples": []}, "empty"),
+        ({"tolerance": 1e-3, "samples": SAMPLES[:1] * 9}, "one sample is too few"),
+        ({"tolerance": 1e-3, "samples": [*SAMPLES, SAMPLES[0]["x"].T]}, r"sample 9 of 9 .* shape \(48, 192\)"),
+        ({"tolerance": 1e-3, "samples": SAMPLES, "metric": "L1"}, "max, l2, cosine, top1, or a function"),
+        ({"tolerance": 1e-3, "samples": SAMPLES, "metric": lambda *_: 1.0}, "must be a distance"),
+        ({"tolerance": 1e-3, "samples": SAMPLES, "metric": np.subtract}, "must return a number"),
+        ({"metric": "l2"}, "goes with a tolerance"),
         ({"tolerance": 1e-3, "samples": [{"z": 1}]}, "'z'"),
         ({"tolerance": 1e-3, "samples": [(1, 2)]}, "2 inputs"),
     ],

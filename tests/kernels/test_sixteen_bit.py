@@ -4,25 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from native import HOST, RUNNABLE
+from one_product import implementations, product
 
 import tensmith as ts
-from tensmith import ops
-from tensmith.graph import GraphBuilder, constant
 
 each_target = pytest.mark.parametrize(
-    "target", [x for x in (*RUNNABLE, HOST) if x.sixteen_bit_dot("int16")], ids=lambda x: x.name
+    "target", [x for x in (*RUNNABLE, HOST) if x.dot_in("int16")], ids=lambda x: x.name
 )
 RNG = np.random.default_rng(0)
-
-
-def product(weights, rows=24, **options):
-    with GraphBuilder() as builder:
-        graph = builder.finish([ops.matmul(builder.input("x", (rows, len(weights))), constant(np.float32(weights)))])
-    return ts.compile(graph, **options)
-
-
-def implementations(model):
-    return {kernel.config.split()[0] for kernel in model.artifact.kernels}
 
 
 def row_errors(result, x, weights):
@@ -71,7 +60,7 @@ def test_a_product_with_too_few_columns_for_the_lanes_stays_in_float32():
     assert implementations(product(RNG.standard_normal((768, 1)), 128, precision="int16")) == {"generic"}
 
 
-@pytest.mark.skipif(not HOST.sixteen_bit_dot("bf16"), reason="this CPU has no bf16")
+@pytest.mark.skipif(not HOST.dot_in("bf16"), reason="this CPU has no bf16")
 def test_bf16_rounds_the_operands_and_sums_in_float32():
     weights, x = np.float32(RNG.standard_normal((301, 64))), np.float32(RNG.standard_normal((24, 301)))
     rounded = (a.astype(ml_dtypes.bfloat16).astype(np.float32) for a in (x, weights))

@@ -226,12 +226,14 @@ def check(draw, seed, implementation, layouts=False, same_specials=True):
     """Draws graphs until one runs on the implementation, then compares it with its twin under guard pages."""
     rng = np.random.default_rng([seed, *f"{draw.__name__} {implementation}".encode()])
     target, wanted = random_target(rng, seed), set(implementation.split("+"))
-    if rounds := "int16" in implementation:  # and it gives NaN for an infinity, which a ReLU would not clear
+    looser = 400 if "int8" in implementation else 30 if "int16" in implementation else 1
+    rounds = looser > 1  # and it gives NaN for an infinity, which a ReLU would not clear
+    if "int16" in implementation:
         target = replace(target, precisions=("int16",))
-    if "bf16" in implementation:  # in which the numbers here are exact
-        if not HOST.sixteen_bit_dot("bf16"):
-            pytest.skip("this CPU has no bf16")
-        target = replace(HOST, precisions=("bf16",), cores=target.cores, l2=target.l2)
+    for precision in (x for x in ("bf16", "int8") if x in implementation):  # in bf16 the numbers here are exact
+        if not HOST.dot_in(precision):
+            pytest.skip(f"this CPU has no {precision}")
+        target = replace(HOST, precisions=(precision,), cores=target.cores, l2=target.l2)
     for _ in range(_MOST_DRAWS):
         with GraphBuilder() as builder:
             outputs = draw(case := Case(rng, builder))
@@ -247,7 +249,7 @@ def check(draw, seed, implementation, layouts=False, same_specials=True):
             results = run_guarded(artifact, feeds, threads=1 + run % 3, edge=["end", "start"][run % 2])
             for result, twin in zip(results, outputs, strict=True):
                 with np.errstate(all="ignore"):
-                    assert_close(result, twin.of(dict(feeds)), same_specials, 30 if rounds else 1)
+                    assert_close(result, twin.of(dict(feeds)), same_specials, looser)
     except Exception as error:
         error.add_note(f"{graph}\n{compiler.show(graph, plan, 'plan')}\n{[x.shape for x in feeds.values()]}")
         raise

@@ -135,7 +135,9 @@ def _locations(file: FileVersion, key: str) -> list[str]:
 
 
 def _spelled(options: Options) -> dict[str, object]:
-    """Threads matter only through the target, and examples only by their shapes."""
+    """Threads matter only through the target, and examples only by their shapes. Samples are not hashed."""
+    if options.get("samples") is not None:
+        raise UnkeyableError
     spelled = {name: x for name, x in sorted(options.items()) if name not in ("target", "threads")}
     if options["records"] is not None:
         spelled["records"] = options["records"].lines

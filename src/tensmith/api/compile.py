@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from tensmith.model import Model
 from tensmith.target import Target
 
 if TYPE_CHECKING:
+    from tensmith.autotune.samples import Samples
     from tensmith.dispatch import Records
     from tensmith.frontends.sources import Source
     from tensmith.graph.shapes import Shapes
@@ -24,6 +25,8 @@ def compile(
     target: str | Target | None = None,
     threads: int | None = None,
     precision: str = "fp32",
+    samples: Samples | None = None,
+    tolerance: float | None = None,
     records: Records | None = None,
     bundled: bool = True,
     example_inputs: Any = None,
@@ -36,12 +39,16 @@ def compile(
         shapes: Shapes by input name. A dimension that is not given, or is None, is dynamic in the compiled model.
         target: The machine to generate code for. The default is that of the enclosing `with`, or else the host.
         threads: How many threads one call uses. The default is as many as the process may run.
-        precision: "int16" or "bf16" lets the GEMMs of a float32 model run in 16 bits, where that is faster.
+        precision: "int16", "bf16" or "int8" lets the GEMMs of a float32 model run in that type, where it is faster.
+            "mixed" takes each layer's precision from `records` that were tuned to a tolerance.
+        samples: Real inputs, which make "int8" more accurate.
+        tolerance: For "mixed": of the builds that the tuning found, take the fastest with no larger an error.
         records: A tuning log, or several, whose configs outrank those of the active dispatch context.
         bundled: Whether to use the records for the zoo that come with Tensmith, where no others apply.
         example_inputs: Inputs by position or by name, whose shapes are fixed unless `shapes` says otherwise.
     """
     options = {"target": target, "threads": threads, "precision": precision, "records": records, "bundled": bundled}
+    options |= {"samples": list(samples) if isinstance(samples, Iterator) else samples, "tolerance": tolerance}
 
     def build(options: Options) -> tuple[Model, None]:
         from tensmith.api.building import build_model

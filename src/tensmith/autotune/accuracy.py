@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tensmith import ops
 from tensmith.autotune.builds import Build
+from tensmith.autotune.metrics import L2, Metric, relative_error
+from tensmith.autotune.samples import Division
 from tensmith.dispatch.records import Accuracy
 from tensmith.dtypes import Array
 from tensmith.errors import InputError
@@ -23,20 +25,10 @@ from tensmith.passes.match import is_call
 from tensmith.runtime.executable import Feeds
 
 _ROUNDING = 1e-3  # of the largest output: other orders of summation add up over the layers
-_LEEWAY = 1.5  # over the error of the defaults, where a build has 16-bit products or quantises
+_LEEWAY = 1.5  # over the error of the defaults, where a build has products in fewer bits or quantises
 _NUDGE = 1 / 16  # of the distance between quantized values
-
-
-def relative_error(got: Array, expected: Array) -> float:
-    """The largest difference over the largest value. What is not finite has to be the same in both."""
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected)
-    if got.shape != expected.shape or not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    difference, largest = (float(np.abs(x).max(initial=0)) for x in (got[finite] - expected[finite], expected[finite]))
-    if difference == 0:
-        return 0.0
-    return difference / largest if largest and math.isfinite(difference) else math.inf
+_LARGEST_ERROR = 1e30  # JSON has no infinity
+_CHECKING_SHARE, _FEWEST_SAMPLES = 0.015, 16  # of the budget, to run fp32 on the samples of each kind
 
 
 def _rounding(x: Array) -> float:
@@ -91,39 +83,60 @@ class SameOutputs:
         return all(relative_error(x, y) <= self._limits[i] for i, x, y in comparable)
 
 
+class Errors(NamedTuple):
+    """Of one build."""
+
+    error: float  # by the user's metric, on the samples that steer the search
+    l2: float  # on the same
+    held_out_error: float  # which is only reported
+
+
 class WithinTolerance:
-    """The check for tuning to a tolerance.
+    """The check for tuning to a tolerance. It leaves out samples if running a build on them all would take too long."""
 
-    Every other sample is held out, to tell the error on new inputs. Once a build fails on one, that sample has steered
-    the search and is held out no longer.
-    """
-
-    def __init__(self, untuned: Build, samples: Sequence[Feeds], tolerance: float) -> None:
-        begun, self._samples, self._tolerance = time.monotonic(), samples, tolerance
-        self._expected = [untuned.run(feeds) for feeds in samples]
-        self.seconds = time.monotonic() - begun  # to check a build that passes
-        self._errors = WeakKeyDictionary[Build, dict[int, float]]()  # by sample
-        self._used = list(range(0, len(samples), 2))
-        if self._error(untuned, 0):
+    def __init__(self, untuned: Build, samples: Division, tolerance: float, metric: Metric, budget: float) -> None:
+        self.tolerance, self._metric, begun = float(tolerance), metric, time.monotonic()
+        self._search, self._held_out = (_with_outputs(untuned, x, budget) for x in (samples.search, samples.held_out))
+        self.seconds = time.monotonic() - begun  # to check a build
+        self._errors = WeakKeyDictionary[Build, Errors]({untuned: Errors(0, 0, 0)})
+        again = untuned.run(self.samples[0]), self._search[0][1]
+        if L2.of_outputs(*again):
             raise InputError("the model's outputs differ from run to run, so it cannot be tuned to a tolerance")
-        self._errors[untuned] = dict.fromkeys(range(len(samples)), 0.0)
+        if (error := metric.of_outputs(*again)) > tolerance:
+            raise InputError(f"the metric {metric.name} must be a distance, but it gives {error:g} for equal outputs")
+
+    @property
+    def samples(self) -> list[Feeds]:
+        """Those that steer the search."""
+        return [feeds for feeds, _ in self._search]
 
     def accepts(self, build: Build) -> bool:
-        for number in (*self._used, *self._held_out()):
-            if self._error(build, number) > self._tolerance:
-                self._used = list(dict.fromkeys([number, *self._used]))
-                return False
-        return True
+        return self.errors(build).error <= self.tolerance
+
+    def errors(self, build: Build) -> Errors:
+        if build not in self._errors:
+            error, l2 = _errors(build, self._search, (self._metric, L2))
+            (held_out,) = _errors(build, self._held_out, [self._metric])
+            self._errors[build] = Errors(error, l2, min(held_out, _LARGEST_ERROR))
+        return self._errors[build]
 
     def accuracy(self, build: Build) -> Accuracy:
-        used, held_out = ([self._error(build, x) for x in numbers] for numbers in (self._used, self._held_out()))
-        return Accuracy(float(self._tolerance), max(used), max(held_out, default=None))
+        errors = self.errors(build)
+        return Accuracy(self.tolerance, errors.error, errors.held_out_error, self._metric.name, len(self._held_out))
 
-    def _held_out(self) -> list[int]:
-        return [number for number in range(len(self._samples)) if number not in self._used]
 
-    def _error(self, build: Build, number: int) -> float:
-        if number not in (errors := self._errors.setdefault(build, {})):
-            outputs = build.run(self._samples[number])
-            errors[number] = max(map(relative_error, outputs, self._expected[number]), default=0.0)
-        return errors[number]
+_Cases = Sequence[tuple[Feeds, list[Array]]]
+
+
+def _with_outputs(untuned: Build, samples: Sequence[Feeds], budget: float) -> _Cases:
+    deadline, cases = time.monotonic() + budget * _CHECKING_SHARE, list[tuple[Feeds, list[Array]]]()
+    for feeds in samples:
+        if len(cases) < _FEWEST_SAMPLES or time.monotonic() < deadline:
+            cases.append((feeds, untuned.run(feeds)))
+    return cases
+
+
+def _errors(build: Build, cases: _Cases, metrics: Sequence[Metric]) -> list[float]:
+    outputs = ((build.run(feeds), expected) for feeds, expected in cases)
+    by_sample = [[metric.of_outputs(*pair) for metric in metrics] for pair in outputs]
+    return [metric.over_samples(each) for metric, each in zip(metrics, zip(*by_sample, strict=True), strict=True)]

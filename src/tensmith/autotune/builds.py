@@ -6,6 +6,7 @@ import time
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from tensmith import compiler
 from tensmith.autotune.task import kernel_steps
 from tensmith.bench.device import HERE, Device
 from tensmith.bench.rounds import preload, runs_in_slice, time_in_rounds
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.context import holding
 from tensmith.dispatch.history import ApplyChoices
 from tensmith.dispatch.queries import Place
@@ -36,12 +38,14 @@ class Build:
     """The whole model with some choices and some answers on its structure, and the defaults elsewhere."""
 
     def __init__(
-        self, graph: Graph, target: Target, choices: Choices, device: Device = HERE, structure: Choices | None = None
-    ) -> None:
+        self, graph: Graph, target: Target, choices: Choices, device: Device = HERE, structure: Choices | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:  # fmt: skip
         device.check(target)
         begun, self.graph, self.choices, self.device = time.monotonic(), graph, choices, device
         with ApplyChoices(choices, structure):
-            self.plan, sites = plan_and_sites(graph, target)
+            plan, sites = plan_and_sites(graph, target)
+        self.plan = replace(plan, calibration=calibration)
         self.sites = {site.query.place: site for site in sites}
         self.packed: dict[Hashable, Array] = {}
         with reusing_packed(target, self.packed):
@@ -50,6 +54,10 @@ class Build:
         self.model = Model(self.artifact, target.cores)
         device.call(preload, self.model)  # so that the way to the device counts in what a build costs
         self.seconds = time.monotonic() - begun
+
+    def with_choices(self, choices: Choices) -> Build:
+        plan = self.plan
+        return Build(self.graph, plan.target, choices, self.device, plan.structure, plan.calibration)
 
     @property
     def used_choices(self) -> Choices:

@@ -16,6 +16,7 @@ from tensmith.autotune.builds import Build, Choices, alternate
 from tensmith.autotune.rungs import WELL_ABOVE, NamedSizes, Rung, resized, rungs
 from tensmith.bench.rounds import runs_in_slice
 from tensmith.dispatch.queries import Place
+from tensmith.dispatch.records import Machine
 from tensmith.dispatch.workload import DEFAULT, Choice
 from tensmith.dtypes import Array
 from tensmith.errors import InputError, ResourceError, RunError
@@ -26,6 +27,7 @@ from tensmith.plan.sites import Site, SymbolValues
 from tensmith.runtime.executable import Feeds
 from tensmith.runtime.samples import dynamic_sizes, typical_sizes
 from tensmith.sym import Symbol
+from tensmith.target.description import MIXED
 
 _FEWEST_ROUNDS = 3
 _RUNG_SECONDS = 0.15  # of timing, if the fewest rounds take less and the budget allows
@@ -174,7 +176,9 @@ class Ladder:
         if not sym.free(site.size) <= self._tuned[0].sizes.keys():  # the data decides its size, so no range is known
             return DEFAULT if lost else choice
         tuned, timed, losses = ({likely_size(site.size, x.sizes) for x in some} for some in (self._tuned, stops, lost))
-        confined = within(choice, winning_ranges(tuned, timed, losses))
+        # What a lower precision gains grows with the size, and outweighs what other sizes may cost a config.
+        is_mixed = Machine.of(site.query.target).precision == MIXED
+        confined = within(choice, winning_ranges(tuned, timed, losses, 1 if is_mixed else WELL_ABOVE))
         is_wasteful = confined != choice and gain < _WORTH_A_COPY and site.needs_own_weights(choice)
         return DEFAULT if is_wasteful else confined
 
@@ -184,7 +188,9 @@ def _differ(stop: Stop, other: Stop, symbols: Collection[Symbol]) -> bool:
     return any(x not in stop.sizes or stop.sizes[x] != other.sizes[x] for x in symbols)
 
 
-def winning_ranges(tuned: Collection[int], timed: Collection[int], lost: Collection[int]) -> dict[int, bool]:
+def winning_ranges(
+    tuned: Collection[int], timed: Collection[int], lost: Collection[int], well_above: int = WELL_ABOVE
+) -> dict[int, bool]:
     """Whether a choice applies, from each of these sizes to the next.
 
     It does from a tuned size to the last that was timed before a loss, on both sides.
@@ -194,7 +200,7 @@ def winning_ranges(tuned: Collection[int], timed: Collection[int], lost: Collect
         run = list(group)
         if not is_lost and not set(run).isdisjoint(tuned):
             found[0 if run[0] == sizes[0] else run[0]] = True
-            if run[-1] < max(sizes[-1], WELL_ABOVE * max(tuned)):
+            if run[-1] < max(sizes[-1], well_above * max(tuned)):
                 found[run[-1] + 1] = False
     return found
 

@@ -19,6 +19,7 @@ from tensmith.autotune.clocks import Clocks, Comparison
 from tensmith.autotune.measure import Measurer
 from tensmith.bench.device import HERE
 from tensmith.bench.workers import Failure, Workers
+from tensmith.dispatch.calibration import Calibration
 from tensmith.graph import Graph
 from tensmith.kernels.registry import with_registered
 from tensmith.processes import time_limit
@@ -51,6 +52,7 @@ class _Replica:
     graph: Graph
     target: Target
     structure: Choices
+    calibration: Calibration | None
     feeds: Sequence[Feeds]
     check: SameOutputs
     limit: float  # seconds for one job
@@ -58,12 +60,12 @@ class _Replica:
 
     @cached_property
     def untuned(self) -> Build:
-        return Build(self.graph, self.target, {}, structure=self.structure)
+        return Build(self.graph, self.target, {}, HERE, self.structure, self.calibration)
 
     def build(self, changes: Changes) -> Failure | None:
         with time_limit(self.limit + _CHANGE_LIMIT * (len(changes.choices) + len(changes.structure))):
             graph, structure = self.untuned.graph, {**self.structure, **changes.structure}
-            self.latest = Build(graph, self.target, changes.choices, structure=structure)
+            self.latest = Build(graph, self.target, changes.choices, HERE, structure, self.calibration)
             return None if self.check.accepts(self.latest) else Failure("wrong", "the model's outputs changed")
 
     def compare(self, seconds: float) -> Comparison:
@@ -88,7 +90,7 @@ class Replicas:
         self.count, self._failures = int(min(workers.size, affordable, in_time, _MOST_REPLICAS)), 0
         self._starting = _IMPORT_SECONDS + _CACHED_SHARE * untuned.seconds
         limit = _LEAST_LIMIT + _PATIENCE * (untuned.seconds + self._timing)
-        self._replica = _Replica(untuned.graph, plan.target, plan.structure, feeds, check, limit)
+        self._replica = _Replica(untuned.graph, plan.target, plan.structure, plan.calibration, feeds, check, limit)
 
     def follow(self, untuned: Build) -> None:
         """From now on, builds start from this one, which has the same graph."""

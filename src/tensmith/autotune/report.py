@@ -14,6 +14,7 @@ import numpy as np
 
 from tensmith.autotune.blocks import Block
 from tensmith.autotune.results import Gain, Roof, Tuning
+from tensmith.autotune.trade import TRADE_COLUMNS, trade_rows
 from tensmith.bench.reports import milliseconds
 from tensmith.dispatch.records import Verdict
 from tensmith.errors import InputError, TensmithError
@@ -62,7 +63,8 @@ def _page(tuning: Tuning) -> str:
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Tuning report</title><style>{_STYLE}</style>',
         f"<h1>{before} ms to {after} ms</h1><p>{html.escape(str(tuning.verdict.machine))}; {effort}.</p>",
         f"<p><strong>{tuning.verdict.doubt}.</strong></p>" if tuning.verdict.is_noisy else "",
-        f"<p>{tuning.verdict.accuracy}.</p>" if tuning.verdict.accuracy else "",
+        f"<p>{html.escape(str(tuning.verdict.accuracy))}.</p>" if tuning.verdict.accuracy else "",
+        _trade(tuning.verdict),
         _costs(tuning.verdict),
         f"<h2>Latency against tuning time</h2>{_latency(tuning)}",
     ]
@@ -70,6 +72,13 @@ def _page(tuning: Tuning) -> str:
         parts.append(f"<h2>Gain for each kernel</h2>{_bars(gains[:_MOST_BARS])}")
         parts.append(f"<h2>Roofline</h2>{_roofline(gains, tuning.roof)}<h2>Kernels</h2>{_table(gains)}")
     return "\n".join([*parts, "</html>"])
+
+
+def _trade(verdict: Verdict) -> str:
+    if not verdict.options:
+        return ""
+    advice = 'To take one of these builds, compile with the log, precision="mixed" and its error as the tolerance.'
+    return f"<h2>Speed against error</h2>{_as_table([TRADE_COLUMNS, *trade_rows(verdict)])}<p>{advice}</p>"
 
 
 def _costs(verdict: Verdict) -> str:
@@ -157,7 +166,11 @@ def _table(gains: Sequence[Gain]) -> str:
         times = (milliseconds(seconds * 1e3) for seconds in (gain.untuned_seconds, gain.tuned_seconds))
         workloads = "\n".join(str(task.setting) for task in gain.block.tasks if not task.is_chain)
         rows.append([str(number), str(len(gain.block.anchors)), *times, workloads, "\n".join(map(str, gain.choices))])
-    tags = ["th", *["td"] * len(gains)]
+    return _as_table(rows)
+
+
+def _as_table(rows: Sequence[Sequence[str]]) -> str:
+    tags = ["th", *["td"] * (len(rows) - 1)]
     lines = (
         "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True)
     )

@@ -81,7 +81,7 @@ class _Restructuring:
         try:
             with ApplyChoices({}, structure):
                 graph = compiler.prepare(self._graph, target) if is_rewrite else old.graph
-            build = Build(graph, target, {}, old.device, structure)
+            build = Build(graph, target, {}, old.device, structure, old.plan.calibration)
             if not self._check.accepts(build):
                 return
         except TensmithError:  # such as a tensor that is too large without a rewrite

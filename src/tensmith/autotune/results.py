@@ -14,7 +14,7 @@ from tensmith.runtime.artifact import Artifact
 
 @dataclass(frozen=True)
 class Progress:
-    stage: str  # "building", "searching", "verifying" or "done"
+    stage: str  # "building", "quantizing", "searching", "verifying" or "done"
     seconds: float
     budget: float
     trials: int

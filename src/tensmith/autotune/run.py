@@ -9,30 +9,35 @@ from functools import partial
 
 import numpy as np
 
-from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
+from tensmith.autotune.accuracy import Errors, SameOutputs, WithinTolerance
 from tensmith.autotune.baseline import Baseline
 from tensmith.autotune.blocks import Block, find_blocks, find_layers
-from tensmith.autotune.builds import Build
+from tensmith.autotune.builds import Build, Choices
 from tensmith.autotune.in_model import ModelMeasurer, checking_seconds, wrong_layers
 from tensmith.autotune.journal import Journal
 from tensmith.autotune.known import KnownRecords, usable_choices
 from tensmith.autotune.measure import Measurer
+from tensmith.autotune.plans.precisions import PrecisionSearch
 from tensmith.autotune.plans.tuner import GraphTuner
 from tensmith.autotune.replicas import Replicas, can_replicate
 from tensmith.autotune.results import Gain, Roof, Tuning
 from tensmith.autotune.scheduler import Scheduler
+from tensmith.autotune.sensitivity import sensitivities
 from tensmith.autotune.significance import Ruling
 from tensmith.autotune.task import Task, extract_tasks
+from tensmith.autotune.trade import with_trade
 from tensmith.autotune.tuners.base import Tuner
 from tensmith.autotune.verifier import Verifier
 from tensmith.dispatch import log as logs
 from tensmith.dispatch.queries import Place
-from tensmith.dispatch.records import Accuracy, Machine, Trial, Verdict
+from tensmith.dispatch.records import Machine, Trial, Verdict
 from tensmith.dispatch.workload import Choice
 from tensmith.messages import logger
 from tensmith.plan.ir import fingerprint_weights
 from tensmith.runtime.executable import Feeds
 from tensmith.runtime.samples import dynamic_sizes
+
+_SENSITIVITY_SHARE = 0.08  # of the budget
 
 
 class Run:
@@ -56,7 +61,8 @@ class Run:
         self._roof = Roof(device.peak(target), device.bandwidth(target, tasks[0].footprint if tasks else 0))
         self._scheduler = _scheduler(self._tuners, self._verifier, self._roof.flops)
 
-        weights = fingerprint_weights(untuned.graph) if isinstance(check, WithinTolerance) else ""
+        is_for_its_weights = isinstance(check, WithinTolerance) or untuned.plan.calibration
+        weights = fingerprint_weights(untuned.graph) if is_for_its_weights else ""
         machine, seconds = Machine.of(target), self._scheduler.untuned
         workloads = frozenset(task.workload.fingerprint for task in tasks)
         self._placeholder = Verdict(
@@ -71,11 +77,28 @@ class Run:
         """Makes and logs trials, until the time that is kept for the verdict. Without a measurer, it makes none."""
         if isinstance(self._check, SameOutputs):  # trials of mixed precision are never applied
             self._journal.hold(self._latest)
+        else:
+            self._choose_precisions(self._check)
         self._tell("searching")
         if measurer is not None:
             for trials in self._trials(measurer, replicas, self._journal.deadline - self._verifier.reserve()):
                 self._journal.add(trials)
                 self._tell("searching")
+
+    def _choose_precisions(self, check: WithinTolerance) -> None:
+        """Before any trial, since a layer's precision gains many times what its config does."""
+        journal, verifier, untuned = self._journal, self._verifier, self._verifier.untuned
+        tuner = GraphTuner(self._layers, verifier.shares(), {}, {}, journal.source)
+
+        def attempt(choices: Choices) -> Errors:
+            self._tell("quantizing")
+            errors = verifier.attempt(tuner, choices).errors
+            assert errors is not None
+            return errors
+
+        measure = partial(sensitivities, untuned, samples=check.samples, seconds=journal.budget * _SENSITIVITY_SHARE)
+        search = PrecisionSearch(tuner, check.tolerance, attempt, measure, partial(verifier.has_time, journal.deadline))
+        search.run(untuned.plan.target.precisions[1:])
 
     def _trials(self, measurer: Measurer, replicas: Replicas | None, deadline: float) -> Iterator[list[Trial]]:
         if replicas is None:
@@ -99,8 +122,10 @@ class Run:
             tuned_seconds=verifier.untuned_seconds * ruling.ratio,
             noise=ruling.noise,
             timestamp=max(time.time(), self._latest.timestamp + 1e-3),  # the latest counts, and clocks may disagree
-            accuracy=_accuracy(self._check, best),
+            calibration=best.plan.calibration,
         )
+        if isinstance(self._check, WithinTolerance):
+            verdict = with_trade(verdict, self._check.accuracy(best), verifier.attempts)
         journal.conclude(verdict := self._baseline.included_in(verdict))
         gains, history = tuple(_gains(verifier, best, find_blocks(self._layers))), tuple(journal.history)
         return Tuning(best.plan, best.artifact, verdict, tuple(journal.trials), gains, history, self._roof)
@@ -137,13 +162,6 @@ def _scheduler(tuners: Sequence[Tuner], verifier: Verifier, peak: float) -> Sche
     times = np.median(verifier.times[verifier.untuned], axis=0)
     parts = verifier.untuned.seconds_in([tuner.task.anchors for tuner in tuners], times)
     return Scheduler(tuners, parts, times.sum(axis=1), peak)
-
-
-def _accuracy(check: SameOutputs | WithinTolerance, best: Build) -> Accuracy | None:
-    accuracy = check.accuracy(best) if isinstance(check, WithinTolerance) else None
-    if accuracy and accuracy.held_out_error is None:
-        logger.warning("no sample was left to check the tuned model on: tune with more to know its error on new inputs")
-    return accuracy
 
 
 def _gains(verifier: Verifier, best: Build, blocks: Sequence[Block]) -> Iterator[Gain]:

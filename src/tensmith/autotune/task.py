@@ -23,13 +23,17 @@ from tensmith.plan.planner import likely_sizes, plan_and_sites, problem_of
 from tensmith.plan.sites import Site
 from tensmith.sym import Symbol
 from tensmith.target import Target, get_target
-from tensmith.target.description import FP32
+from tensmith.target.description import FP32, INT8
 from tensmith.te.schedules.operators import TemplateCall
 from tensmith.te.schedules.templates import Dispatcher, find_template
 
 NamedSizes = Mapping[str, int]
 
-_TOLERANCES = {FP32: 2e-4, "int16": 1e-2, "bf16": 3e-2}  # what Winograd's transforms may lose, or bf16's 8 bits
+# Of a whole model in each precision, as parts of its outputs.
+USUAL_ERRORS = {
+    FP32: 4e-5, "int16": 2e-3, "bf16": 6e-3, "int8_weights": 1e-2, INT8: 2e-2, "int7": 4e-2, "int4_weights": 1e-1,
+}  # fmt: skip
+_LEEWAY = 5  # for one layer's worst result
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +95,7 @@ class Task:
     @property
     def tolerance(self) -> float:
         """How far a candidate may be from the definition, as a part of the largest output."""
-        return max(_TOLERANCES[precision] for precision in (FP32, *self.target.precisions))
+        return _LEEWAY * max(USUAL_ERRORS[precision] for precision in (FP32, *self.target.precisions))
 
     def precision_of(self, choice: Choice) -> str:
         """The precision that a valid choice multiplies in. A chain leaves that to its groups."""

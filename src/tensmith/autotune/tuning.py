@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tensmith import compiler
@@ -12,18 +12,19 @@ from tensmith.arguments import check_amount
 from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
 from tensmith.autotune.baseline import choose_baseline, measure_machine
 from tensmith.autotune.builds import Build
+from tensmith.autotune.calibrating import calibrate
 from tensmith.autotune.journal import Journal
 from tensmith.autotune.known import KnownRecords
 from tensmith.autotune.measure import MeasureOption, open_measurer, option_for
+from tensmith.autotune.metrics import Distance, metric_for
 from tensmith.autotune.replicas import can_replicate
 from tensmith.autotune.restructuring import restructured
 from tensmith.autotune.results import Progress, Tuning
 from tensmith.autotune.run import Run
-from tensmith.autotune.samples import Samples, sample_feeds
+from tensmith.autotune.samples import Division, Samples, sample_feeds
 from tensmith.autotune.task import NamedSizes, Task, checked_sizes
 from tensmith.autotune.tuners.base import RandomTuner, Tuner
 from tensmith.autotune.tuners.bayesian import BayesianTuner
-from tensmith.bench.device import Device
 from tensmith.dispatch import log as logs
 from tensmith.dispatch.history import ApplyChoices
 from tensmith.dispatch.queries import Place
@@ -36,10 +37,12 @@ from tensmith.graph.shapes import Shapes
 from tensmith.runtime.executable import Feeds
 from tensmith.runtime.files import File
 from tensmith.target import Target, get_target
-from tensmith.target.description import MIXED
+from tensmith.target.description import INT8, MIXED
 
 if TYPE_CHECKING:
     from tensmith.frontends.sources import Source
+
+_CALIBRATING_SHARE = 0.03  # of the budget, for running the samples
 
 
 def tune_graph(
@@ -53,6 +56,7 @@ def tune_graph(
     sizes: NamedSizes | Sequence[NamedSizes] | None = None,
     inputs: Feeds | Sequence[Feeds] | None = None,
     tolerance: float | None = None,
+    metric: str | Distance = "max",
     samples: Samples | None = None,
     progress: Callable[[Progress], object] | None = None,
     tuner: Callable[[Task], Tuner] | None = BayesianTuner,
@@ -69,16 +73,19 @@ def tune_graph(
         bundled: Whether to start from a bundled verdict, if those have none.
         sizes: Where to measure dynamic dimensions.
         inputs: Real inputs to time the whole model with, or several sets of them, in the place of `sizes`.
-        tolerance: The error that the outputs may have on `samples`, for a target of mixed precision.
+        tolerance: The error by `metric` that the outputs may have on `samples`, for a target of mixed precision.
+        samples: For a target of int8 precision, they only calibrate it.
         tuner: What searches each task. None makes no trials, and leaves the whole budget to the graph tuner.
         measure_costs: Whether to measure the machine's costs, if the records have none.
     """
     check_amount("budget", budget)
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function, such as print, not {progress!r}")
-    _check_tolerance(tolerance, samples, Machine.of(target).precision)
+    _check_tolerance(tolerance, metric, samples, Machine.of(target).precision)
+    distance = metric_for(metric)
     wanted = [None] if sizes is None else checked_sizes(sizes)
     given = [] if samples is None else sample_feeds(samples, graph.input_specs)
+    division = Division(given, [], []) if tolerance is None else Division.of(given)
     inputs = given[0] if given and inputs is None and sizes is None else inputs
     journal = Journal(log, progress, budget, time.monotonic() if started is None else started)
     known = KnownRecords([*logs.load(() if records is None else records), *journal.open()], bundled)
@@ -87,11 +94,20 @@ def tune_graph(
     if measure_costs and measured_costs is None:
         measured_costs = measure_machine(option.runner, target, budget)
     with open_measurer(option) as measurer:  # workers start while the model builds
-        build_for = partial(_first_build, graph, known.structure(graph, target), measurer.device)
+        structure = known.structure(graph, target)
+        prepared = cache(partial(_prepared, graph, structure))
+        calibration = calibrate(prepared(target), target, division.calibration, budget * _CALIBRATING_SHARE)
+
+        def build_for(target: Target) -> Build:
+            return Build(prepared(target), target, {}, measurer.device, structure, calibration)
+
         untuned = build_for(target)
         feeds = [untuned.timing_inputs(each, x) for each in _several(inputs) for x in wanted]
-        given = [untuned.timing_inputs(x, None) for x in given]
-        check = SameOutputs(untuned, feeds[0]) if tolerance is None else WithinTolerance(untuned, given, tolerance)
+        check = (
+            SameOutputs(untuned, feeds[0])
+            if tolerance is None
+            else WithinTolerance(untuned, division, tolerance, distance, budget)
+        )
         earlier = known.verdict(Machine.of(target), graph.imported, untuned.plan.graph)
         baseline = choose_baseline(untuned, build_for, measured_costs, feeds, check, earlier, budget)
         del untuned  # which frees its weights, unless it is the baseline
@@ -131,15 +147,18 @@ def _several(inputs: Feeds | Sequence[Feeds] | None) -> Sequence[Any]:
     return [inputs]
 
 
-def _first_build(graph: Graph, structure: Mapping[Place, Choice], device: Device, target: Target) -> Build:
+def _prepared(graph: Graph, structure: Mapping[Place, Choice], target: Target) -> Graph:
     with ApplyChoices({}, structure):
-        graph = compiler.prepare(graph, target)
-    return Build(graph, target, {}, device, structure)
+        return compiler.prepare(graph, target)
 
 
-def _check_tolerance(tolerance: float | None, samples: Samples | None, precision: str) -> None:
-    if (tolerance is None) != (samples is None):
-        raise InputError("tolerance and samples go together: the error is measured on real inputs")
+def _check_tolerance(tolerance: float | None, metric: object, samples: Samples | None, precision: str) -> None:
+    if tolerance is not None and samples is None:
+        raise InputError("a tolerance needs samples: the error is measured on real inputs")
+    if tolerance is None and samples is not None and precision != INT8:
+        raise InputError(f"samples go with a tolerance, or with the precision {INT8!r}. To time them, pass `inputs`")
+    if tolerance is None and metric != "max":
+        raise InputError("a metric goes with a tolerance, whose meaning it gives")
     if (tolerance is None) == (precision == MIXED):
         raise InputError(f"a tolerance and the precision {MIXED!r} go together: the one decides the other's layers")
     if tolerance is not None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
+from tensmith.autotune.accuracy import Errors, SameOutputs, WithinTolerance
 from tensmith.autotune.blocks import Layer
 from tensmith.autotune.builds import Build, Choices, alternate, turn_seconds
 from tensmith.autotune.ladder import Ladder
-from tensmith.autotune.plans.precisions import allow_precisions
 from tensmith.autotune.plans.tuner import GraphTuner
 from tensmith.autotune.significance import Ratio, Ruling, rule
 from tensmith.autotune.task import kernel_steps
@@ -25,11 +25,19 @@ _FEWEST_ROUNDS = 7
 _ROBUST_ROUNDS, _OVERTIME_SHARE = 14, 0.08  # so many let the sign test pass over two outliers; and of the budget
 _COMPARISON_SHARE, _LONGEST_COMPARISON = 0.04, 15.0  # of the budget, and seconds
 _TIMING_SHARE, _LONGEST_TIMING = 0.006, 3.0
-_ATTEMPTS_SHARE, _MIXED_ATTEMPTS_SHARE = 0.25, 0.5
+_ATTEMPTS_SHARE = 0.25
 _LADDER_SHARE, _LONGEST_LADDER = 0.12, 30.0
 _USUAL_ATTEMPTS = 40
 _MOST_PROPOSALS = 100
 _LEAST_GAIN = 0.01
+
+
+class Attempt(NamedTuple):
+    choices: Choices
+    is_accurate: bool
+    errors: Errors | None = None  # under a tolerance
+    ratio: float = 1  # of its time to the untuned one's
+    layers: tuple[Array, Array] | None = None  # the same for each layer, and its standard error
 
 
 class Verifier:
@@ -53,7 +61,7 @@ class Verifier:
         self.times = alternate([untuned], feeds, min(0.2, budget / 100), 3)  # of the last comparison
         self._turn_seconds = turn_seconds(self.times[untuned])
         self._build_seconds = [untuned.seconds + check.seconds]  # of the latest, with their checks
-        self._attempts: list[tuple[Choices, bool]] = [({}, True)]  # and whether each was accurate
+        self.attempts = [Attempt({}, True, Errors(0, 0, 0))]
         self._leader, self._lead = untuned, 1.0
         places = (tuple(site.query.place for site in layer.sites) for layer in layers)
         parts = dict(zip(places, self._parts, strict=True))
@@ -82,8 +90,11 @@ class Verifier:
 
     def reserve(self) -> float:
         """The seconds that `decide` should have."""
-        share = _MIXED_ATTEMPTS_SHARE if self._is_mixed else _ATTEMPTS_SHARE
-        return min(self._budget * share, _USUAL_ATTEMPTS * self._attempt_seconds()) + self._ending_seconds()
+        return min(self._budget * _ATTEMPTS_SHARE, _USUAL_ATTEMPTS * self._attempt_seconds()) + self._ending_seconds()
+
+    def has_time(self, deadline: float) -> bool:
+        """For one more attempt."""
+        return time.monotonic() + self._attempt_seconds() + self._ending_seconds() < deadline
 
     def _timing_seconds(self) -> float:
         """How long to time an attempt: in proportion to what its build cost, and longer under a large budget."""
@@ -110,23 +121,18 @@ class Verifier:
 
     def decide(self, tuner: GraphTuner, earlier: Choices, deadline: float, tick: Callable[[], object]) -> Ruling[Build]:
         """The fastest build, and its time over the untuned one's. `earlier` won last time, and has to be beaten."""
-
-        def has_time() -> bool:
-            return time.monotonic() + self._attempt_seconds() + self._ending_seconds() < deadline
-
-        def attempt(choices: Choices) -> bool:
-            tick()
-            return self._attempt(tuner, choices)
-
-        attempt(earlier)
+        for past in (x for x in self.attempts if x.layers):
+            tuner.learn(past.choices, *past.layers)
+        tick()
+        self.attempt(tuner, earlier)
         defender = self._build(earlier)
-        if self._is_mixed:  # a short budget still gets one attempt
-            made, precisions = len(self._attempts), self.untuned.plan.target.precisions[1:]
-            allow_precisions(tuner, precisions, attempt, lambda: len(self._attempts) == made or has_time())
+        if self._is_mixed:
+            tuner.allowed = tuner.precisions(self._leader.choices).items()
         for choices in _proposals(tuner):
-            if not has_time():
+            if not self.has_time(deadline):
                 break
-            attempt(choices)
+            tick()
+            self.attempt(tuner, choices)
         tick()
         last = self._build(tuner.best())
         if last is None and not self._is_mixed:
@@ -164,35 +170,32 @@ class Verifier:
         self._compare([build], 0)
         return replace(ruling, build=build)
 
-    def _attempt(self, tuner: GraphTuner, choices: Choices) -> bool:
-        """Builds and times the choices, and says whether the build is accurate.
-
-        The tuner learns its times either way.
-        """
-        for tried, is_accurate in self._attempts:
-            if tried == choices:
-                return is_accurate
+    def attempt(self, tuner: GraphTuner, choices: Choices) -> Attempt:
+        """Builds, checks and times the choices. The tuner learns their times even if they are not accurate."""
+        if past := next((x for x in self.attempts if x.choices == choices), None):
+            return past
         build, is_accurate = self._checked(choices)
-        self._attempts.append((choices, is_accurate))
         self._compare([build], self._timing_seconds())
-        tuner.learn(choices, *_ratio(self._shares(build, self._parts), self._shares(self.untuned, self._parts)))
-        if is_accurate and (ratio := float(self._ratio(build)[0].mean())) < self._lead:
-            self._leader, self._lead = build, ratio
-        return is_accurate
+        layers = _ratio(self._shares(build, self._parts), self._shares(self.untuned, self._parts))
+        errors = self._check.errors(build) if isinstance(self._check, WithinTolerance) else None
+        self.attempts.append(made := Attempt(choices, is_accurate, errors, float(self._ratio(build)[0].mean()), layers))
+        tuner.learn(choices, *layers)
+        if is_accurate and made.ratio < self._lead:
+            self._leader, self._lead = build, made.ratio
+        return made
 
     def _checked(self, choices: Choices) -> tuple[Build, bool]:
         begun, self.times = time.monotonic(), {self.untuned: self.times[self.untuned]}  # frees the last one's weights
-        plan = self.untuned.plan
-        build = Build(self.untuned.graph, plan.target, choices, self.untuned.device, plan.structure)
+        build = self.untuned.with_choices(choices)
         is_accurate = self._check.accepts(build)
-        self._build_seconds.append(max(time.monotonic() - begun, build.seconds + self._check.seconds))  # had it passed
+        self._build_seconds.append(time.monotonic() - begun)
         return build, is_accurate
 
     def _build(self, choices: Choices) -> Build | None:
         """The build with these choices, made anew only if need be, or None if it is not accurate."""
         for build in (self.untuned, self._leader, *self.times):
             if build.choices == choices:
-                return build if (choices, True) in self._attempts else None
+                return build if any(x[:2] == (choices, True) for x in self.attempts) else None
         build, is_accurate = self._checked(choices)
         return build if is_accurate else None
 

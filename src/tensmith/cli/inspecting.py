@@ -9,7 +9,7 @@ from typer import Option
 
 from tensmith.bench.reports import table
 from tensmith.cli import options
-from tensmith.cli.output import applying, report, specs_data, specs_table
+from tensmith.cli.output import report, specs_data, specs_table
 from tensmith.errors import OpenInputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def inspect(
         _describe(model, shapes, as_json)
         return
     graph = sources.load_graph(model, shapes)
-    with bundled_records(build.bundled), applying(build.records, explain=show == "plan"):
+    with bundled_records(build.bundled), build.applying_records(explain=show == "plan"):
         machine = with_measured_costs(machine, graph.imported)
         graph = compiler.prepare(graph, machine)
         plan = make_plan(graph, machine)

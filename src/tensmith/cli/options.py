@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,7 +30,14 @@ SizeOptions = Annotated[
 ]
 TargetName = Annotated[str, Option("--target", metavar="NAME", help="The machine to generate code for.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads to run on.  [default: all available]")]
-Precision = Annotated[str, Option(metavar="NAME", help="fp32, int16, bf16, or mixed from a log.")]
+Precision = Annotated[str, Option(metavar="NAME", help="fp32, int16, bf16, int8, or mixed from a log.")]
+Samples = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="Real inputs to calibrate int8 with, as .npy or .npz. May be repeated."),
+]
+Tolerance = Annotated[
+    float | None, Option(metavar="ERROR", help="For mixed precision, take the log's fastest build within this error.")
+]
 Records = Annotated[
     list[Path] | None, Option(metavar="FILE", help="A tuning log whose best configs to use. May be repeated.")
 ]
@@ -54,6 +62,8 @@ class Build:
     target: TargetName = "host"
     threads: Threads = None
     precision: Precision = "fp32"
+    samples: Samples = None
+    tolerance: Tolerance = None
     records: Records = None
     bundled: Bundled = True
 
@@ -65,16 +75,24 @@ class Build:
 
             self.refuse_for_saved(model)
             return load(model, self.threads, target=target)
-        with applying(self.records, explain):
-            shapes, threads = parse_shapes(self.shape), self.threads
-            return ts.compile(
-                model, shapes, target=target, threads=threads, precision=self.precision, bundled=self.bundled
-            )
+        with self.applying_records(explain):
+            options: Any = {"threads": self.threads, "precision": self.precision, "samples": read_samples(self.samples)}
+            return ts.compile(model, parse_shapes(self.shape), target=target, bundled=self.bundled, **options)
+
+    def applying_records(self, explain: bool) -> AbstractContextManager[None]:
+        from tensmith.api.options import records_within
+
+        return applying(records_within(self.records, self.tolerance, self.precision), explain)
 
     def refuse_for_saved(self, model: str) -> None:
         """Those that would have no effect on it."""
         given = {"--shape": self.shape, "--precision": self.precision != "fp32", "--records": self.records}
-        for option, is_given in (given | {"--no-bundled": not self.bundled}).items():
+        given |= {
+            "--samples": self.samples,
+            "--tolerance": self.tolerance is not None,
+            "--no-bundled": not self.bundled,
+        }
+        for option, is_given in given.items():
             if is_given:
                 raise InputError(f"{model} is compiled already: give {option} to `tensmith compile`")
 
@@ -92,6 +110,14 @@ def with_build(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__annotations__ = {x.name: x.annotation for x in parameters}
     expanded.__signature__ = inspect.Signature([x.replace(kind=x.KEYWORD_ONLY) for x in parameters])  # type: ignore[attr-defined]
     return expanded
+
+
+def read_samples(files: list[str] | None) -> list[Any] | None:
+    if not files:
+        return None
+    from tensmith.cli.arrays import read_files  # which brings NumPy
+
+    return [file.content for file in read_files(files)]
 
 
 def parse_shapes(arguments: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensmith.bench.reports import printable, table
 
 if TYPE_CHECKING:
+    from tensmith.dispatch import Records
     from tensmith.runtime.artifact import TensorSpec
 
 
@@ -22,7 +22,7 @@ def report(as_json: bool, data: Any, text: str) -> None:
 
 
 @contextmanager
-def applying(records: list[Path] | None, explain: bool) -> Iterator[None]:
+def applying(records: Records | None, explain: bool) -> Iterator[None]:
     """Applies the records to builds in the block. `explain` then prints those that went unused, and why."""
     from tensmith.dispatch import apply_history_best
 

@@ -70,7 +70,7 @@ def bench(
     from tensmith.cli import arrays
 
     if check and (build.precision == "fp32" or options.is_saved(model)):
-        raise InputError("--check compares two builds: give it the model's source, and --precision int16 or bf16")
+        raise InputError("--check compares two builds: give it the model's source, and a --precision other than fp32")
     files, sizes = arrays.read_files(inputs or []), options.parse_sizes(size)
     with _device(cluster, key) as device:
         compiled = _open(device, model, build)
@@ -80,7 +80,9 @@ def bench(
             report(as_json, result, str(result))
             return
         feeds = device.call(methodcaller("timing_inputs", given, sizes), compiled)
-        exact = _open(device, model, replace(build, precision="fp32", records=None, bundled=False))
+        exact = _open(
+            device, model, replace(build, precision="fp32", samples=None, tolerance=None, records=None, bundled=False)
+        )
         found = _deviations(device, compiled, exact, feeds)
     heading = f"{build.precision} against fp32, on {'these' if files else 'made-up'} inputs"
     report(as_json, {**vars(result), "check": found}, f"{result}\n\n{heading}\n{deviations_table(found)}")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from typer import Option
 
 import tensmith as ts
-from tensmith.bench.reports import milliseconds, printable
+from tensmith.bench.reports import milliseconds, printable, table
 from tensmith.cli import options
 from tensmith.cli.devices import Cluster, Key
 from tensmith.cli.output import report
@@ -29,10 +29,12 @@ Log = Annotated[
 ]
 Page = Annotated[Path | None, Option("--report", metavar="FILE.html", help="Describe the run in one HTML page.")]
 Tolerance = Annotated[
-    float | None, Option(metavar="ERROR", help="Run layers in 16 bits while outputs keep within this of fp32's.")
+    float | None, Option(metavar="ERROR", help="Run layers in fewer bits, while the error is no larger.")
 ]
+MetricName = Annotated[str, Option("--metric", metavar="NAME", help="What the error is: max, l2, cosine or top1.")]
 Samples = Annotated[
-    list[str] | None, Option(metavar="FILE", help="Real inputs for --tolerance, as .npy or .npz. May be repeated.")
+    list[str] | None,
+    Option(metavar="FILE", help="Real inputs for --tolerance or int8, as .npy or .npz. May be repeated."),
 ]
 
 _LEAST_BUDGET = 0.01  # seconds, in which a model is still built and timed
@@ -45,6 +47,7 @@ def tune(
     log: Log = None,
     page: Page = None,
     tolerance: Tolerance = None,
+    metric: MetricName = "max",
     samples: Samples = None,
     cluster: Cluster = None,
     key: Key = None,
@@ -54,7 +57,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest kernels for a model, and keep them in a log."""
-    from tensmith.cli.arrays import read_files
+    from tensmith.autotune.trade import TRADE_COLUMNS, trade_rows
 
     log = log or Path(f"{Path(model).stem}.tuning.jsonl")
     with _Bar() as bar:
@@ -64,7 +67,8 @@ def tune(
             log,
             sizes=options.parse_sizes(size),
             tolerance=tolerance,
-            samples=[file.content for file in read_files(samples)] if samples else None,
+            metric=metric,
+            samples=options.read_samples(samples),
             progress=bar.show,
             report=page,
             cluster=cluster,
@@ -86,7 +90,12 @@ def tune(
         f"before {milliseconds(before)} ms",
         f"after  {milliseconds(after)} ms ({gain_of(verdict)}, {end.trials} trials in {end.seconds:.0f} s)",
         *([str(verdict.accuracy)] if verdict.accuracy else []),
+        *(["", table(TRADE_COLUMNS, trade_rows(verdict), TRADE_COLUMNS[:-1]), ""] if verdict.options else []),
         f"To use the result, pass --records {shlex.quote(str(log))}{flag}",
+        *(["To take another of these builds, add --tolerance with its error"] if verdict.options else []),
+    ]
+    data["options"] = [
+        {"ms": before * x.ratio, "error": x.error, "held_out_error": x.held_out_error} for x in verdict.options
     ]
     data |= {"noise": verdict.noise, "noisy": verdict.is_noisy, "accuracy": verdict.accuracy}
     report(as_json, data, "\n".join(lines))
@@ -161,7 +170,7 @@ class _Bar:
     def __init__(self) -> None:
         from rich import console, progress
 
-        columns = "{task.description:9}", progress.BarColumn(), "{task.fields[status]}"
+        columns = "{task.description:10}", progress.BarColumn(), "{task.fields[status]}"
         self._bar = progress.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False)
         self._task = self._bar.add_task("", status="")
         self.states: list[Progress] = []

@@ -109,7 +109,7 @@ def _pairs(target: Target, values: Pointer, steps: Dim) -> int:
             return [(start + (k * vectors + n) * lanes).load(lanes) for n in range(vectors)]
 
         def left(m: int, k: int) -> Expr:
-            return start[(3 * vectors + m) * lanes + k]
+            return (start + (3 * vectors + m) * lanes + k).broadcast(lanes)
 
         firsts, seconds = right(0), right(1)
         for m, row in enumerate(tile):

@@ -9,6 +9,7 @@ from tensmith.codegen.emit_sizes import Term
 from tensmith.codegen.emit_values import Values, always
 from tensmith.codegen.llvm_text import suffix_of, type_of, vector_of
 from tensmith.dtypes import DType, bool_, float32, int32, int64, uint8
+from tensmith.llvm_driver import ASSEMBLES_X86
 from tensmith.loops import expr as E
 from tensmith.loops import ir
 from tensmith.loops.expr import Expr
@@ -28,6 +29,8 @@ class Memory:
         return name
 
     def load(self, statement: ir.Load) -> str:
+        if statement.broadcast:
+            return self._broadcast(statement.place, statement.result.lanes)
         place, lanes, mask, spread = statement.place, statement.result.lanes, _needed(statement.mask), statement.spread
         dtype = _stored(place.dtype)
         kind, suffix, align = type_of(dtype, lanes), suffix_of(dtype, lanes), self._alignment(statement)
@@ -51,6 +54,19 @@ class Memory:
             instruction = f"load {kind}, ptr {address}, {align}"
         value = self.out.compute(instruction)
         return self.out.compute(f"icmp ne {kind} {value}, zeroinitializer") if place.dtype == bool_ else value
+
+    def _broadcast(self, place: ir.MemoryRef, lanes: int) -> str:
+        """On Zen 4, `vbroadcastss` into 64 bytes takes a turn of the adders, and `vpbroadcastd` does not.
+
+        LLVM turns the one into the other wherever floats follow, so this takes assembly.
+        """
+        element, kind, address = type_of(place.dtype), type_of(place.dtype, lanes), self.address(place)
+        if (place.dtype.size, lanes, self.values.target.vector_bytes) == (4, 16, 64) and ASSEMBLES_X86:
+            operand = f"(ptr elementtype({element}) {address}) nounwind willreturn memory(argmem: read)"
+            return self.out.compute(f'call {kind} asm "vpbroadcastd $1, $0", "=v,*m"{operand}')
+        value = self.out.compute(f"load {element}, ptr {address}, align {place.dtype.size}")
+        first = self.out.compute(f"insertelement {kind} poison, {element} {value}, i64 0")
+        return self.out.compute(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
 
     def store(self, statement: ir.Store) -> None:
         place, mask, spread = statement.place, _needed(statement.mask), statement.spread

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any, Self, TypeVar, overload
 
 from tensmith import extensions
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.queries import Place, Query, Question
 from tensmith.dispatch.renamed import current
 from tensmith.dispatch.workload import DEFAULT, Choice, Workload
@@ -55,6 +56,10 @@ class DispatchContext:
 
     def with_measured_costs(self, target: Target, model: str) -> Target | None:
         """The target to plan the model of this fingerprint for, if it knows the machine's measured costs."""
+        return None
+
+    def calibration(self, query: Query) -> Calibration | None:
+        """The quantized weights for the build that this is a query of, if it has any."""
         return None
 
     @property
@@ -233,6 +238,10 @@ def answering() -> list[DispatchContext]:
 def with_measured_costs(target: Target, model: str) -> Target:
     """With the measured costs of the innermost context that has a say."""
     return next(filter(None, (context.with_measured_costs(target, model) for context in _visible())), target)
+
+
+def calibration_for(query: Query) -> Calibration | None:
+    return next(filter(None, (context.calibration(query) for context in _visible())), None)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from tensmith.dispatch import log
 from tensmith.dispatch.autotvm import AutoTVMRecord
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.context import BuiltinContext, DispatchContext, last_resort
 from tensmith.dispatch.queries import Place, Query, Question
 from tensmith.dispatch.records import Machine, Trial, Verdict
@@ -13,7 +14,7 @@ from tensmith.dispatch.workload import DEFAULT, Choice, Workload
 from tensmith.errors import RecordError
 from tensmith.messages import first_few, logger
 from tensmith.target import Target
-from tensmith.target.description import MIXED
+from tensmith.target.description import FP32, MIXED
 
 _TUNE_AGAIN = "Tune again with the same log: its trials are reused"
 _OTHER_MODEL = (
@@ -21,6 +22,7 @@ _OTHER_MODEL = (
     "It was made for another model, or by another version of Tensmith"
 )
 _OTHER_BUILD = "its error was measured on a build that simplified the model in another way"
+_OTHER_WEIGHTS = "it was tuned with other weights"
 
 
 class _ApplyRecords(BuiltinContext):
@@ -71,14 +73,18 @@ class _ApplyRecords(BuiltinContext):
             else target
         )
 
+    def calibration(self, query: Query) -> Calibration | None:
+        verdict = _first_final(self._verdicts_on(query))
+        return verdict.calibration if verdict else None
+
     def review(self, queries: Sequence[Query], questioned: Collection[Place]) -> None:
         build = queries[0]
         verdict = _first_final(self._verdicts_on(build))
-        outdated = (x for x in self._verdicts if x.is_on(build.model, build.graph) and not x.is_placeholder)
-        if not (verdict and verdict.machine.precision == MIXED) and any(
-            _objection(x, build) == _OTHER_BUILD for x in outdated
-        ):
-            self._mismatches[build.graph] = f"the verdict of mixed precision is not applied, since {_OTHER_BUILD}"
+        own = (x for x in self._verdicts if x.is_on(build.model, build.graph) and not x.is_placeholder)
+        refused = [why for x in own if (why := _objection(x, build)) in (_OTHER_BUILD, _OTHER_WEIGHTS)]
+        if refused and not (verdict and verdict.machine.precision != FP32):
+            precision = Machine.of(build.target).precision
+            self._mismatches[build.graph] = f"the verdict of {precision} precision is not applied, since {refused[0]}"
         elif verdict and (lost := verdict.unmatched(queries, questioned)):
             self._mismatches[build.graph] = (
                 f"the records' verdict does not match this build in {len(lost)} of its "
@@ -215,7 +221,7 @@ def _objection(record: Trial | Verdict, query: Query) -> str | None:
         return None
     if machine.precision == MIXED and record.graph != query.graph:
         return _OTHER_BUILD
-    return None if record.weights in ("", query.weights) else "its error was measured with other weights"
+    return None if record.weights in ("", query.weights) else _OTHER_WEIGHTS
 
 
 def _first_final(verdicts: Iterable[Verdict]) -> Verdict | None:

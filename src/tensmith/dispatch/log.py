@@ -48,7 +48,7 @@ def _read(path: Path) -> tuple[list[Record], list[str]]:
             line = raw.strip("\ufeff \t\n")  # logs that were joined have a byte order mark in the middle
             if line and not line.startswith("#"):
                 try:
-                    found.append(_parse(line, path.name))
+                    found.append(_parse(line, path))
                 except (KeyError, ValueError, RecursionError) as error:
                     unread.append(line)
                     problems.append(f"line {number} ({_reason(error)})")
@@ -59,9 +59,9 @@ def _read(path: Path) -> tuple[list[Record], list[str]]:
     return found, unread
 
 
-def _parse(line: str, source: str) -> Record:
+def _parse(line: str, log: Path) -> Record:
     data = expect(dict, json.loads(line))
-    return autotvm.from_json(data) if autotvm.is_autotvm(data) else record_json.from_json(data, source)
+    return autotvm.from_json(data) if autotvm.is_autotvm(data) else record_json.from_json(data, log)
 
 
 def _reason(error: Exception) -> str:
@@ -89,9 +89,16 @@ def open_log(path: File) -> list[Record]:
 def append(path: File, new: Iterable[Record]) -> None:
     """Once this returns the records outlive the process. A line that a killed writer left torn costs no other."""
     with _locked(Path(path)) as file:
+        _store_calibrations(new := list(new), Path(path))
         file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
         torn = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * torn + _bytes(map(as_line, new)))
+
+
+def _store_calibrations(found: Iterable[Record], log: Path) -> None:
+    """Before their verdicts, so that a log never names one that is not there."""
+    for calibration in {x.calibration for x in found if isinstance(x, Verdict) and x.calibration}:
+        calibration.store_in(log.resolve().parent)
 
 
 def merge(sources: Records, out: File) -> list[Record]:
@@ -140,7 +147,7 @@ def pick_best(sources: Records, out: File) -> list[Record]:
     found, path = load(sources), Path(out).resolve()
     with _locked(path):
         held, unread = _read(path)
-        kept = best([*held, *found])
+        _store_calibrations(kept := best([*held, *found]), path)
         with replacing(path, RecordError) as file:
             file.write(_bytes([*map(as_line, kept), *unread]))  # a newer Tensmith may be able to read those
     return kept

@@ -34,7 +34,7 @@ class Query:
     epilogue: tuple[str, ...]
     sizes: tuple[int, ...]  # the likely values of the workload's dynamic dimensions
     graph: str = ""  # the fingerprint of the simplified graph, which `node` refers to
-    weights: str = ""  # and that of its constants, in a build of mixed precision
+    weights: str = ""  # and that of its constants, in a build of int8 or mixed precision
     key: Any = field(default=None, compare=False)  # where a dispatcher is called, what its function returned
     model: str = ""  # the fingerprint of the graph as it was imported
     origin: int = 0

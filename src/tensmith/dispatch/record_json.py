@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.json_fields import expect, list_of, number
 from tensmith.dispatch.queries import Place
-from tensmith.dispatch.records import Accuracy, Machine, Setting, Trial, Verdict
+from tensmith.dispatch.records import Accuracy, Machine, Option, Setting, Trial, Verdict
 from tensmith.dispatch.renamed import current
 from tensmith.dispatch.workload import Choice, Operand, Range, Workload
 from tensmith.errors import TargetError
@@ -49,16 +52,26 @@ def _from_verdict(verdict: Verdict) -> dict[str, Any]:
         "machine": _from_machine(verdict.machine),
         "untuned_seconds": verdict.untuned_seconds,
         "tuned_seconds": verdict.tuned_seconds,
-        "choices": [{"node": place.node, **_from_entry(place, x)} for place, x in verdict.choices.items()],
+        "choices": _from_choices(verdict.choices),
         **({"noise": verdict.noise} if verdict.noise else {}),
         **({"calibration": asdict(verdict.measured_costs)} if verdict.measured_costs else {}),
         **({"calibrated": True} if verdict.uses_measured_costs else {}),
         **({"model": verdict.model} if verdict.model else {}),
         **({"structure": [_from_entry(*entry) for entry in verdict.structure.items()]} if verdict.structure else {}),
         **({"accuracy": asdict(verdict.accuracy)} if verdict.accuracy else {}),
+        **({"options": list(map(_from_option, verdict.options))} if verdict.options else {}),
+        **({"quantized_weights": verdict.calibration.digest} if verdict.calibration else {}),
         **({"weights": verdict.weights} if verdict.weights else {}),
         **({"workloads": sorted(verdict.workloads)} if verdict.workloads else {}),
     }
+
+
+def _from_choices(choices: Mapping[Place, Choice]) -> list[dict[str, Any]]:
+    return [{"node": place.node, **_from_entry(place, choice)} for place, choice in choices.items()]
+
+
+def _from_option(option: Option) -> dict[str, Any]:
+    return vars(option) | {"choices": _from_choices(option.choices)}
 
 
 def _from_entry(place: Place, choice: Choice) -> dict[str, Any]:
@@ -77,13 +90,18 @@ def _from_choice(choice: Choice) -> dict[str, Any]:
     return {"implementation": choice.implementation, "config": dict(choice.config), **layout, **by_size}
 
 
-def from_json(data: dict[str, Any], source: str) -> Trial | Verdict:
+def from_json(data: dict[str, Any], log: Path) -> Trial | Verdict:
     """Raises KeyError or ValueError for what is not a record. Fields that later versions add are ignored."""
     if expect(int, data["tensmith"]) != VERSION:
         raise ValueError(f"it is in version {data['tensmith']!r} of the format, which needs a newer Tensmith")
     if (kind := expect(str, data["kind"]).removeprefix(_REDUCED)) not in ("trial", "verdict"):
         raise ValueError(f"a record of kind {data['kind']!r} needs a newer Tensmith")
-    return _trial(data, source) if kind == "trial" else _verdict(data, source)
+    if kind == "trial":
+        return _trial(data, log.name)
+    digest = expect(str, data.get("quantized_weights", ""))
+    calibration = Calibration(digest, folder=log.resolve().parent) if digest else None
+    options = tuple(_option(x, log.name) for x in list_of(dict, data.get("options", [])))
+    return replace(_verdict(data, log.name), options=options, calibration=calibration)
 
 
 def _trial(data: dict[str, Any], source: str) -> Trial:
@@ -141,7 +159,13 @@ def _place(data: dict[str, Any], number: int) -> Place:
 
 def _accuracy(data: dict[str, Any]) -> Accuracy:
     held_out = None if data["held_out_error"] is None else number(data["held_out_error"])
-    return Accuracy(number(data["tolerance"]), number(data["error"]), held_out)
+    metric, count = expect(str, data.get("metric", "max")), expect(int, data.get("held_out", 0))
+    return Accuracy(number(data["tolerance"]), number(data["error"]), held_out, metric, count)
+
+
+def _option(data: dict[str, Any], source: str) -> Option:
+    ratio, error, held_out_error = (number(data[name]) for name in ("ratio", "error", "held_out_error"))
+    return Option(ratio, error, held_out_error, _entries(data["choices"], source))
 
 
 def _workload(data: dict[str, Any]) -> Workload:

@@ -6,9 +6,10 @@ import math
 import statistics
 import time
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.queries import Place, Query
 from tensmith.dispatch.workload import Choice, Workload
 from tensmith.messages import counted
@@ -96,15 +97,27 @@ class Trial:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The largest error over the largest output, against the fp32 build."""
+    """How far the outputs are from those of the fp32 build."""
 
     tolerance: float
     error: float  # on the samples that steered the search
-    held_out_error: float | None  # on the others, if any were left
+    held_out_error: float | None  # on the others; None if the log does not say
+    metric: str = "max"
+    held_out: int = 0  # the number of those samples, or 0 if the log does not say
 
     def __str__(self) -> str:
-        held_out = "none were left" if self.held_out_error is None else f"{self.held_out_error:.2g}"
-        return f"Error for a tolerance of {self.tolerance:g}: {self.error:.2g}; on held-out samples, {held_out}"
+        text = f"Error by {self.metric} for a tolerance of {self.tolerance:g}: {self.error:.2g}"
+        return text if self.held_out_error is None else f"{text}; on held-out samples, {self.held_out_error:.2g}"
+
+
+@dataclass(frozen=True)
+class Option:
+    """The fastest build that tuning to a tolerance found with so small an error."""
+
+    ratio: float  # of its time to the untuned one's
+    error: float
+    held_out_error: float
+    choices: Mapping[Place, Choice] = field(hash=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -119,13 +132,24 @@ class Verdict:
     tuned_seconds: float
     timestamp: float = field(default_factory=time.time)
     accuracy: Accuracy | None = None  # if it was tuned to a tolerance
-    weights: str = ""  # and then the fingerprint of those that the error was measured with
+    weights: str = ""  # the fingerprint of those that its error was measured with, or that it calibrated
     workloads: frozenset[str] = frozenset()  # the fingerprints of its model's; empty if the log does not say
     model: str = ""  # the fingerprint of the imported graph; empty if the log does not say
     structure: Mapping[Place, Choice] = field(default_factory=dict, hash=False)  # its answers to Questions
     noise: float = 0.0  # how far the ratio of its two times may be off
     measured_costs: MeasuredCosts | None = None  # what its run measured of the machine
     uses_measured_costs: bool = False  # whether its build was planned with that, which is so unless that was slower
+    options: tuple[Option, ...] = ()  # under a tolerance: its own build and others, the most accurate first
+    calibration: Calibration | None = None  # of their int8 layers
+
+    def within(self, tolerance: float) -> Verdict:
+        """With the choices of its fastest build whose error is no larger. Those may be none, which leaves fp32."""
+        option = next((x for x in reversed(self.options) if x.error <= tolerance), Option(1, 0, 0, {}))
+        if (accuracy := self.accuracy) is None or option.error <= accuracy.error <= tolerance:
+            return self
+        accuracy = replace(accuracy, tolerance=tolerance, error=option.error, held_out_error=option.held_out_error)
+        seconds = self.untuned_seconds * option.ratio
+        return replace(self, choices=option.choices, tuned_seconds=seconds, accuracy=accuracy)
 
     @property
     def is_noisy(self) -> bool:

@@ -62,6 +62,10 @@ def is_onnx(model: object) -> bool:
     )
 
 
+def is_in_zoo(model: object) -> bool:
+    return isinstance(model, str) and model in zoo.NAMES and not is_onnx(model)
+
+
 def opened(model: Source) -> Source:
     """The model in a form that may be compiled several times, always from one version of its files."""
     if isinstance(model, Graph):

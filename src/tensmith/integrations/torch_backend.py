@@ -44,6 +44,8 @@ def backend(
     PyTorch calls this anew if the need for gradients changes.
     """
     check_options(options or {}, "the backend")
+    if (options or {}).get("samples") is not None:
+        raise InputError("the backend is given parts of a module, which samples do not suit: pass them to ts.compile")
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in examples):
         return _with_gradients(module)
     compilers = {"fw_compiler": _with_gradients, "inference_compiler": partial(_for_inference, options or {})}

@@ -13,6 +13,7 @@ from tensmith import sym
 from tensmith.compute.regions import Region
 from tensmith.compute.tensor import Tensor
 from tensmith.compute.view import Layout, View
+from tensmith.dispatch.calibration import Quantized
 from tensmith.dispatch.workload import Choice, Knob, Operand, Workload
 from tensmith.dtypes import Array, DType, bool_, float32, int64
 from tensmith.errors import ConfigError
@@ -266,6 +267,10 @@ class Kernel(Generic[O, C]):
     def packing(self) -> Mapping[int, Callable[[Array], Array]]:
         """How to rearrange constant inputs while compiling, by input number."""
         return {}
+
+    def quantized_packing(self) -> Callable[[Quantized], Array] | None:
+        """If it rounds its second input to int8: how to pack that where samples have helped to round it."""
+        return None
 
     def packing_key(self) -> Hashable:
         """All of its config that `packing` depends on. Kernels that agree on it share one copy of a constant."""

@@ -80,6 +80,11 @@ class Pointer(ir.MemoryRef):
         _emit(ir.Load(result := _result(self.dtype, lanes), self, mask, spread))
         return result
 
+    def broadcast(self, lanes: int) -> Expr:
+        """As a scalar load that is spread over the lanes, for a loop that has no arithmetic unit to spare."""
+        _emit(ir.Load(result := _result(self.dtype, lanes), self, broadcast=True))
+        return result
+
     def store(self, value: Operand, mask: Expr | None = None, spread: Expr | None = None) -> None:
         value = as_expr(value, self.dtype)
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"

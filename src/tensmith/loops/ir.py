@@ -28,6 +28,7 @@ class Load:
     place: MemoryRef
     mask: Expr | None = None
     spread: Expr | None = None
+    broadcast: bool = False  # every lane is the one element, and the load alone should see to that
 
 
 @dataclass(frozen=True)

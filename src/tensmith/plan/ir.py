@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from tensmith.compute.view import Layout
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.inquiry import Answer
 from tensmith.dispatch.queries import Place
 from tensmith.dispatch.workload import Choice
@@ -104,6 +105,7 @@ class Plan:
     model: str = ""  # the fingerprint of the imported graph
     rewrites: tuple[Answer, ...] = ()  # all that made the simplified graph of that one
     overruled: tuple[Answer, ...] = ()  # the answers that contexts gave the planner, which the steps follow
+    calibration: Calibration | None = None  # the weights for its int8 kernels, where samples helped to round them
 
     @property
     def structure(self) -> dict[Place, Choice]:
@@ -116,14 +118,17 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         parts = {name: list(map(asdict, getattr(self, name))) for name in ("steps", "rewrites", "overruled")}
         names = {"graph": self.graph, "model": self.model}
+        names |= {"calibration": self.calibration.digest} if self.calibration else {}
         return {"target": self.target.to_json(), **names, **parts, "placement": asdict(self.placement)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
+        """The file of its calibration, if it has one, is looked for in the working folder."""
         try:
             target, steps, placement = Target.from_json(data["target"]), _steps(data["steps"]), data["placement"]
             rewrites, overruled = (tuple(map(_answer, data[name])) for name in ("rewrites", "overruled"))
-            return cls(target, data["graph"], steps, Placement(**placement), data["model"], rewrites, overruled)
+            plan = cls(target, data["graph"], steps, Placement(**placement), data["model"], rewrites, overruled)
+            return replace(plan, calibration=Calibration(data["calibration"])) if "calibration" in data else plan
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"this is not a saved plan: {error!r}") from None
 

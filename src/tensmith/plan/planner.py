@@ -9,7 +9,7 @@ from typing import Any
 from tensmith import kernels, sym
 from tensmith.compute.view import Layout
 from tensmith.dispatch.bundled import bundled_records
-from tensmith.dispatch.context import choose, report
+from tensmith.dispatch.context import calibration_for, choose, report
 from tensmith.dispatch.inquiry import Inquiry
 from tensmith.dispatch.queries import Query
 from tensmith.dispatch.records import Machine
@@ -36,7 +36,7 @@ from tensmith.plan.variants import size_of, steps_by_size
 from tensmith.runtime.samples import scaled_sizes, typical_sizes
 from tensmith.sym import Symbol
 from tensmith.target import Target
-from tensmith.target.description import MIXED
+from tensmith.target.description import INT8, MIXED
 
 _FEW_STEPS = 64
 _LONGEST = 1 << 16  # samples
@@ -51,7 +51,7 @@ def make_plan(graph: Graph, target: Target, sizes: Mapping[str, int] | None = No
 def plan_and_sites(
     graph: Graph, target: Target, sizes: Mapping[str, int] | None = None, fusion: bool = True
 ) -> tuple[Plan, list[Site]]:
-    weights = fingerprint_weights(graph) if Machine.of(target).precision == MIXED else ""
+    weights = fingerprint_weights(graph) if Machine.of(target).precision in (INT8, MIXED) else ""
     model, rewrites = (graph.model, graph.rewrites) if isinstance(graph, Simplified) else (graph.fingerprint, ())
     with bundled_records(False) if replaces_a_default() else nullcontext():  # they know only the package's kernels
         inquiry = Inquiry(target, model, graph, weights)
@@ -63,7 +63,8 @@ def plan_and_sites(
         report([site.query for site in sites], {*inquiry.answers, *(x.place for x in rewrites)})
     placement = replace(placement, sizes={symbol.name: size for symbol, size in planner.sizes.items()})
     overruled = tuple(answer for answer in inquiry.answers.values() if not answer.is_default)
-    return Plan(target, graph.fingerprint, steps, placement, model, rewrites, overruled), sites
+    calibration = calibration_for(sites[0].query) if weights and sites else None
+    return Plan(target, graph.fingerprint, steps, placement, model, rewrites, overruled, calibration), sites
 
 
 def likely_sizes(graph: Graph, sizes: Mapping[str, int] | None = None) -> dict[Symbol, int]:

@@ -45,7 +45,8 @@ def _bytes(type: TensorType, layout: Layout | None = None) -> Dim:
 class _Lowering:
     def __init__(self, graph: Graph, plan: Plan, store: KernelStore) -> None:
         self.graph, self.plan, self.store = graph, plan, store
-        self.tracer, self.weights = Tracer(plan.target, store), Weights(None if plan.target.gpu else current_pool.get())
+        self.tracer = Tracer(plan.target, store)
+        self.weights = Weights(None if plan.target.gpu else current_pool.get(), plan.calibration)
         self.storage: dict[Value, Storage] = {}
         self.layouts: dict[Value, Layout] = {}
         self.overwritten: dict[Value, Value] = {}

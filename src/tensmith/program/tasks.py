@@ -131,7 +131,12 @@ class Tracer:
 def _packings(stages: Sequence[Kernel[Any, Any]]) -> Packings:
     """The type of the first input picks a product's dot instruction, and so the order of its weights."""
     return {
-        (stage, i): Packing((kernel.name, kernel.op, kernel.packing_key(), kernel.problem.inputs[0].dtype, i), pack)
+        (stage, i): Packing(
+            (kernel.name, kernel.op, kernel.packing_key(), kernel.problem.inputs[0].dtype, i),
+            pack,
+            kernel.quantized_packing(),
+            kernel.precision,
+        )
         for stage, kernel in enumerate(stages)
         for i, pack in kernel.packing().items()
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tensmith.dispatch.calibration import Calibration, Quantized
 from tensmith.dtypes import Array
 from tensmith.graph import Value
 from tensmith.plan.packings import WORTH_SHARING
@@ -15,6 +16,7 @@ from tensmith.runtime.disposable import Disposal, is_disposed_of
 from tensmith.runtime.memory import address_of, allocate_weights
 from tensmith.runtime.parallel import drain
 from tensmith.sym import round_up
+from tensmith.target.description import FP32
 
 # While this is set, a build copies what it finds there in place of packing it, and adds the parts of its own block.
 # It goes by constant and `Packing`, for one target.
@@ -33,13 +35,26 @@ class Packing:
 
     name: Hashable  # tells apart the ways of packing one constant
     pack: Callable[[Array], Array] = field(compare=False)  # it may return a view, which is copied once
+    pack_quantized: Callable[[Quantized], Array] | None = field(default=None, compare=False)
+    precision: str = FP32
+
+    def calibrated(self, calibration: Calibration | None) -> "Packing":
+        """It takes a constant as the calibration rounded it, if that has it."""
+        if not calibration or not (pack_quantized := self.pack_quantized):
+            return self
+
+        def pack(weights: Array) -> Array:
+            quantized = calibration.for_weights(weights, self.precision)
+            return pack_quantized(quantized) if quantized else self.pack(weights)
+
+        return Packing((self.name, calibration.digest), pack)
 
 
 class Weights:
     """Most are packed only as the block is filled, so that there is never a second packed copy of them all."""
 
-    def __init__(self, pool: WeightPool | None = None) -> None:
-        self._pool, self._own_blocks = pool, list[Block]()
+    def __init__(self, pool: WeightPool | None = None, calibration: Calibration | None = None) -> None:
+        self._pool, self._calibration, self._own_blocks = pool, calibration, list[Block]()
         self.shared: list[Block] = []  # the pool's blocks that it reads
         self._parts: list[tuple[slice, Array, Packing | None]] = []
         self._places: dict[Hashable, Weight] = {}
@@ -49,6 +64,7 @@ class Weights:
 
     def place(self, value: Value, packing: Packing | None = None) -> Weight:
         """Where the constant lies in the block, as it is or rearranged."""
+        packing = packing and packing.calibrated(self._calibration)
         if (key := (value, packing)) not in self._places:
             assert value.data is not None and not is_disposed_of(value.data)
             if self._pool and value.data.nbytes >= WORTH_SHARING:

@@ -9,6 +9,7 @@ import mmap
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from threading import Lock
 from weakref import WeakSet
 
@@ -18,6 +19,8 @@ from tensmith.dtypes import Array
 from tensmith.target.host import prefer_huge_pages
 
 _SMALL = 1 << 16  # bytes that are not worth a mapping of their own
+
+builds_again: ContextVar[bool] = ContextVar("builds again", default=False)  # while it is true, nothing is given back
 
 
 class _Block(mmap.mmap):
@@ -50,13 +53,13 @@ class Disposal:
     """Given every array that is still to be read, it disposes of each block as soon as none of them lies in it."""
 
     def __init__(self, arrays: Iterable[Array]) -> None:
-        self._readers, self._lock = Counter(filter(None, map(_block_of, arrays))), Lock()
+        self._readers, self._lock = Counter(filter(None, map(_block_of, () if builds_again.get() else arrays))), Lock()
         for siblings in {id(block.siblings): block.siblings for block in self._readers}.values():
             for block in set(siblings).difference(self._readers):  # folded into other constants, or prepacked already
                 block.dispose()
 
     def done_with(self, array: Array) -> None:
-        if block := _block_of(array):
+        if (block := _block_of(array)) and block in self._readers:
             with self._lock:
                 self._readers[block] -= 1
                 if not self._readers[block]:

@@ -114,8 +114,8 @@ class _Memory(NamedTuple):
     memory_streams: int = 1
 
 
-# Zen 2 to 4 have two adders, but beside multiply-adds a tile gets little from Zen 3's. Intel's `adders` come from
-# peaks of multiplications and additions, so they may be too high in the same way.
+# Zen 2 to 4 have two adders, but beside multiply-adds only Zen 4's tiles of 64-byte vectors get much from them. Intel's
+# `adders` come from peaks of multiplications and additions, so they may be too high for a tile too.
 # Ice Lake's client core multiplies 32 bytes at a time but loads 64, so its loads count twice here.
 # fmt: off
 _CORES = {
@@ -125,7 +125,7 @@ _CORES = {
     #                        |   |   |      |      loads stores |  fma_latency
     "Zen 2":           _Core(32, 2,  0.25,  0.5,   1.8,  1,     2, 5,  "LLVM and Kerncraft, with adders as Zen 3"),
     "Zen 3":           _Core(32, 2,  0.25,  0.8,   2,    1,     2, 4,  "measured"),
-    "Zen 4":           _Core(32, 2,  0.25,  1,     1.8,  1,     2, 4,  "LLVM and cpufp, with adders as Zen 3"),
+    "Zen 4":           _Core(32, 2,  1.75,  1,     1.8,  1,     2, 4,  "measured, with loads and shuffles as Zen 5"),
     "Zen 5":           _Core(64, 2,  2,     1,     1.8,  1,     2, 4,  "measured, with stores and shuffles as Zen 3"),
     "Nehalem":         _Core(16, 1,  0,     1,     1.8,  1,     1, 3,  "LLVM"),
     "Skylake":         _Core(32, 2,  0,     0.75,  1.8,  1,     1, 4,  "LLVM"),

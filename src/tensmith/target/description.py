@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from tensmith.dtypes import DType, as_dtype, bfloat16, float32, int16, int32
+from tensmith.dtypes import DType, as_dtype, bfloat16, float32, int8, int16, int32, uint8
 from tensmith.errors import TargetError
 from tensmith.target.costs import Costs, costs_of
 from tensmith.target.cuda_driver import Gpu, obstacle
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from tensmith.target.processors import Processor
 
 CACHE_LINE = 64  # bytes
-FP32, MIXED = "fp32", "mixed"  # the precisions that are no 16-bit type
+FP32, INT8, MIXED = "fp32", "int8", "mixed"  # precisions
+CALIBRATED = (INT8, "int7")  # those whose weights samples help to round
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 _GENERIC_COSTS = costs_of("generic")
 _LEAST = {"cores": 1, "l1": 1024, "l2": 1024, "l3": 1024}
@@ -44,7 +45,11 @@ class Dot:
     swapped: bool = False  # the intrinsic takes `right` before `left`
 
 
-SIXTEEN_BIT_TYPES = {"int16": (int16, int16, int32), "bf16": (bfloat16, bfloat16, float32)}
+_DOT_TYPES = {
+    "int16": [(int16, int16, int32)],
+    "bf16": [(bfloat16, bfloat16, float32)],
+    **{precision: [(uint8, int8, int32), (int8, int8, int32)] for precision in CALIBRATED},
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class _Fields:
     scale: str | None = None  # the intrinsic for x * 2**floor(y) on a full vector of float32
     fraction: str | None = None  # and the one for x - floor(x), which is 0 for an infinity
     name: str = "custom"
-    precisions: tuple[str, ...] = ()  # 16-bit products that a float32 model was allowed; defaults use the first
+    precisions: tuple[str, ...] = ()  # that a float32 model was allowed, with the one that was asked for first
     keys: tuple[str, ...] = ("cpu",)  # what overrides are registered under, the most specific first
     libs: tuple[str, ...] = ()  # external libraries that kernels may call
     installed: tuple[str, ...] = ()  # others, which they may call where that is estimated or measured to be faster
@@ -134,9 +139,9 @@ class Target(_Fields):
         wanted = (left, right, total)
         return next((dot for dot in self.dots if (dot.left, dot.right, dot.total) == wanted), Dot(*wanted))
 
-    def sixteen_bit_dot(self, precision: str) -> Dot | None:
+    def dot_in(self, precision: str) -> Dot | None:
         """The instruction that multiplies in this precision, if there is one that outruns float32."""
-        return dot if (dot := self.dot(*SIXTEEN_BIT_TYPES[precision])).intrinsic else None
+        return next((dot for types in _DOT_TYPES[precision] if (dot := self.dot(*types)).intrinsic), None)
 
     def missing_here(self) -> tuple[str, ...]:
         """The architecture or the features that this machine lacks; empty if it can run the target's code."""

@@ -21,14 +21,13 @@ from tensmith.target.description import FP32, MIXED
 
 _WORTH_A_TRY = 1.02  # of the default's time: one that merely ties may suit its neighbours better
 _OF_A_KIND = 2  # trials with the same precision and the same division among threads
-_SIXTEEN_BIT_GAIN = 0.3  # what a 16-bit product that had no trial is expected to save
 _NEARLY_CONFLICTING_PITCH = 512
 
 
 @dataclass(frozen=True)
 class Option:
     value: Choice | str  # a config, or the name of a layout
-    change: float = 0.0  # in its task's time, as a part of it, by its trial
+    change: float = 0.0  # in its task's time, as a part of it, by its trial or else its estimate
     precision: str = FP32
     redivides: bool = False  # threads share the work along another axis than by default
 
@@ -52,9 +51,10 @@ class Decision:
         return values.index(value) if value in values else 0
 
 
-def config_options(task: Task, trials: Iterable[Trial], earlier: Iterable[Choice]) -> tuple[Option, ...]:
-    """The default, the best of `trials`, and what `earlier` verdicts chose."""
+def config_options(task: Task, trials: Collection[Trial], earlier: Iterable[Choice]) -> tuple[Option, ...]:
+    """The default, the best of `trials`, what `earlier` verdicts chose, and the default of each lower precision."""
     ranked = sorted((trial for trial in trials if not trial.error), key=lambda trial: trial.score)
+    failed = {trial.choice for trial in trials if trial.error}
     changes = {trial.choice: (trial.relative or 1) - 1 for trial in ranked}
     kinds: dict[tuple[object, ...], list[Choice]] = {}
     for choice in (x for x, change in changes.items() if 1 + change < _WORTH_A_TRY and x != task.default):
@@ -62,9 +62,9 @@ def config_options(task: Task, trials: Iterable[Trial], earlier: Iterable[Choice
     choices = [task.default, *(choice for kind in kinds.values() for choice in kind[:_OF_A_KIND])]
     if task.setting.machine.precision == MIXED:
         for choice in task.config_space.defaults:
-            if choice not in changes and task.precision_of(choice) != FP32:
+            if task.precision_of(choice) != FP32 and choice not in failed:
                 choices.append(choice)
-                changes[choice] = -_SIXTEEN_BIT_GAIN
+                changes.setdefault(choice, (task.estimate(choice) or 1) - 1)
     choices += filter(task.steps, (replace(choice, layout="") for choice in earlier))
     return tuple(
         Option(

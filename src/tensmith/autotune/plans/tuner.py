@@ -90,6 +90,12 @@ class GraphTuner:
                 found[decision.place] = float(now - np.where(lowered, costs, np.inf).min())
         return found
 
+    def precisions(self, choices: Choices) -> dict[Place, str]:
+        """Those of the choices that are lower than fp32."""
+        decisions = (x for own in self._decisions.values() for x in own)
+        taken = ((x.place, x.options[x.pick_in(choices.get(x.place))].precision) for x in decisions)
+        return {place: precision for place, precision in taken if precision != FP32}
+
     def _costs(self, boldness: float) -> Iterator[Table[Decision]]:
         estimates = {tasks: effects.estimate(self._rng, boldness) for tasks, effects in self._effects.items()}
         for layer, terms in self._terms.items():

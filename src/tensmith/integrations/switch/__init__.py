@@ -50,7 +50,7 @@ def checked_options(check: int, options: dict[str, Any]) -> dict[str, Any]:
     if not options:  # the usual case need not wait for these imports
         return options
     from tensmith.api.compile import check_options
-    from tensmith.api.options import checked_target
+    from tensmith.api.options import checked_target, records_within
     from tensmith.dispatch import apply_history_best
     from tensmith.frontends.sources import checked_shapes
 
@@ -59,6 +59,9 @@ def checked_options(check: int, options: dict[str, Any]) -> dict[str, Any]:
     checked_shapes(options.get("shapes"))
     if options.get("example_inputs") is not None:
         raise InputError("example_inputs belong to one model: give shapes, from which each model takes its own")
+    if options.get("samples") is not None:
+        raise InputError("samples belong to one model: tune it with them, and give the log as records")
+    records_within(options.get("records"), options.get("tolerance"), options.get("precision", "fp32"))
     if (records := options.get("records")) is not None:
         listed = records if isinstance(records, Iterable) and not isinstance(records, str) else [records]
         # The program may change its directory before it opens a session.

@@ -49,7 +49,7 @@ def _timed(run: Run, *arguments: Any) -> tuple[list[Any], float]:
 
 
 def _largest_difference(names: Sequence[str], results: Sequence[Any], expected: Sequence[Any]) -> str:
-    from tensmith.autotune.accuracy import relative_error  # slow to import
+    from tensmith.autotune.metrics import relative_error  # slow to import
 
     pairs = dict(zip(names, zip(map(_as_array, results), map(_as_array, expected), strict=True), strict=True))
     errors = {name: relative_error(*pair) for name, pair in pairs.items()}

@@ -227,11 +227,12 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig], GemmKernel[Conv, ConvConfig])
         )
 
     def packing(self) -> Mapping[int, Callable[[Array], Array]]:
-        def pack(weights: Array) -> Array:
-            grouped = weights.reshape(self.op.groups, self.columns, weights.shape[1], self.op.window.taps)
-            return self.micro.pack(grouped.transpose(0, 3, 2, 1))
+        return {1: lambda weights: self.micro.pack(self.by_taps(self.op, weights))} if self.problem.constant[1] else {}
 
-        return {1: pack} if self.problem.constant[1] else {}
+    @staticmethod
+    def by_taps(op: Conv, weights: Array) -> Array:
+        """[groups, taps, depth, columns]"""
+        return weights.reshape(op.groups, -1, weights.shape[1], op.window.taps).transpose(0, 3, 2, 1)
 
     def tiling(self) -> Tiling:
         config = self.config
@@ -251,7 +252,7 @@ class ConvKernel(WindowedKernel[Conv, ConvConfig], GemmKernel[Conv, ConvConfig])
         of the weights, so a task has to keep to one image.
         """
         one_image = self.problem.output.shape[0] == 1 or self.tiling().cuts[0].size == 1
-        floats = self.micro.dot.left == self.micro.dot.right == float32
+        floats = self.precision == Microkernel.precision and self.micro.dot.right == float32
         return self.config.fold_scale and _can_fold_scale(self.problem) and floats and one_image
 
     def _groups(self, channels: Span) -> Span:

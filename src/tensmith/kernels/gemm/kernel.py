@@ -1,6 +1,6 @@
 """What the kernels on a microkernel share: choosing it, and converting rows for one that needs that."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
@@ -8,11 +8,14 @@ from typing import Any, Self
 from tensmith import sym
 from tensmith.compute.regions import Region, Span, each_index
 from tensmith.compute.view import Layout, View
+from tensmith.dispatch.calibration import Quantized
 from tensmith.dispatch.workload import Choice, Knob
+from tensmith.dtypes import Array
 from tensmith.kernels.base import C, Kernel, O, Operands, Problem, Scratch, read_config, spaced_rows
 from tensmith.kernels.gemm.microkernels import Gemm, Microkernel, microkernel_named, microkernels_for
 from tensmith.kernels.staging import RegionKernel
 from tensmith.sym import Dim
+from tensmith.target.description import CALIBRATED
 
 Kind = type[Microkernel]
 
@@ -63,11 +66,15 @@ class GemmKernel(RegionKernel[O, C], OnMicrokernel[O, C]):
         """The plain microkernel always is one, and so is a lower precision, since that was asked for."""
         configs: dict[Kind, Any] = {kind: cls.default_for(problem, kind) for kind in cls.microkernels(problem)}
         limit = _WORTH_MEASURING * cls.cycles(problem, next(iter(configs.values())))
-        return [
-            asdict(config)
-            for kind, config in configs.items()
-            if kind.precision != cls.precision or cls.cycles(problem, config) <= limit
-        ]
+
+        def is_worth_it(kind: Kind) -> bool:
+            is_lower = kind.precision != cls.precision
+            return kind.may_gain(cls.gemm(problem)) if is_lower else cls.cycles(problem, configs[kind]) <= limit
+
+        return [asdict(configs[kind]) for kind in filter(is_worth_it, configs)]
+
+    def quantized_packing(self) -> Callable[[Quantized], Array] | None:
+        return self.micro.pack_quantized if self.precision in CALIBRATED else None
 
     def packing_key(self) -> Hashable:
         return self.micro.name, self.micro.width, self.micro.block

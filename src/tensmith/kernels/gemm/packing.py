@@ -41,7 +41,7 @@ def prepacked(micro: Microkernel, packed: Pointer, taps: Dim, streamed: bool) ->
     def at(column: Dim, block: Dim, tap: Dim) -> Pointer:
         return weights + ((column // micro.width * micro.blocks + block) * taps + tap) * micro.segment * micro.width
 
-    return Right(at, micro.width, streamed, packed=packed)
+    return Right(at, 0, unpack=micro.unpack) if micro.unpacks else Right(at, micro.width, streamed, packed=packed)
 
 
 def scaled(micro: Microkernel, weights: Pointer, scale: Tensor, image: Dim, columns: Span, scratch: Scratch) -> Right:

@@ -116,15 +116,22 @@ class Tile:
     def _dot(self, total: Expr, left: Expr, right: Expr) -> Expr:
         dot = self.dot
         if dot.intrinsic:
-            spread = e.bitcast(e.splat(e.bitcast(left, int32), self.lanes), dot.left)
-            spread, right = (right, spread) if dot.swapped else (spread, right)
-            if dot.accumulates:
-                return e.intrinsic(dot.intrinsic, dot.total, self.lanes, total, spread, right)
-            return total + e.intrinsic(dot.intrinsic, dot.total, self.lanes, spread, right)
+            return dot_step(dot, total, e.bitcast(e.splat(e.bitcast(left, int32), self.lanes), dot.left), right)
         left, right = repeated(e.cast(left, dot.total), self.lanes), e.cast(right, dot.total)
         return e.fma(left, right, total) if dot.total.is_float else left * right + total
 
 
+def dot_step(dot: Dot, total: Expr, left: Expr, right: Expr) -> Expr:
+    """For a dot that has an instruction, on two full vectors."""
+    assert dot.intrinsic
+    operands = (right, left) if dot.swapped else (left, right)
+    if dot.accumulates:
+        return e.intrinsic(dot.intrinsic, dot.total, total.lanes, total, *operands)
+    return total + e.intrinsic(dot.intrinsic, dot.total, total.lanes, *operands)
+
+
 def repeated(steps: Expr, lanes: int) -> Expr:
     """The left operand's values for one dot step, over and over. A single one spreads by itself."""
-    return steps if steps.lanes == 1 else e.shuffle(steps, steps, [lane % steps.lanes for lane in range(lanes)])
+    return (
+        steps if steps.lanes in (1, lanes) else e.shuffle(steps, steps, [lane % steps.lanes for lane in range(lanes)])
+    )

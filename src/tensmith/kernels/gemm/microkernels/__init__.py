@@ -7,17 +7,24 @@ from tensmith.kernels.base import require
 from tensmith.kernels.gemm.microkernels.base import Gemm, Microkernel
 from tensmith.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel
 from tensmith.kernels.gemm.microkernels.half_vector import HalfVectorMicrokernel
-from tensmith.kernels.gemm.microkernels.int8 import Int8Microkernel
-from tensmith.kernels.gemm.microkernels.int16 import Int16Microkernel
+from tensmith.kernels.gemm.microkernels.int8 import Int7Microkernel, Int8Microkernel
+from tensmith.kernels.gemm.microkernels.int16 import Int16Microkernel, PairedInt16Microkernel
+from tensmith.kernels.gemm.microkernels.integers import IntegerMicrokernel
 from tensmith.kernels.gemm.microkernels.paired import PairedMicrokernel
+from tensmith.kernels.gemm.microkernels.weights_only import Int4WeightsMicrokernel, Int8WeightsMicrokernel
 
 MICROKERNELS: list[type[Microkernel]] = [
     Microkernel,
-    Int8Microkernel,
+    IntegerMicrokernel,
     HalfVectorMicrokernel,
     PairedMicrokernel,
     Int16Microkernel,
+    PairedInt16Microkernel,
     Bfloat16Microkernel,
+    Int8Microkernel,
+    Int7Microkernel,
+    Int8WeightsMicrokernel,
+    Int4WeightsMicrokernel,
 ]
 extensions.watch_table(MICROKERNELS)
 

@@ -13,6 +13,7 @@ from tensmith import sym
 from tensmith.compute.error_bound import LONGEST_CHAIN
 from tensmith.compute.lower import read
 from tensmith.compute.tensor import Tensor
+from tensmith.dispatch.calibration import Quantized
 from tensmith.dtypes import Array, float32
 from tensmith.kernels.base import Scratch, require
 from tensmith.kernels.gemm.blocking import RowBlocking
@@ -57,7 +58,7 @@ class Microkernel:
     A subclass gives its `name` and says which products it `accepts`. Then it overrides only what differs:
 
         its instruction       `dot_for`, `lanes_for`, `summing`
-        its right operand     `pack` while compiling, `finish_packing` at run time, `segment` and `header`
+        its right operand     `pack` while compiling, `finish_packing` at run time, `segment`, `header`, `unpack`
         its left operand      `converts_rows`, `converter`, `row_size`
         its cost              `step`, `block_steps`, `converting_cycles`, `operand_size`
         its accuracy          `precision`, `most_amplification`, `amplified_rounding`
@@ -68,6 +69,7 @@ class Microkernel:
     converts_rows: ClassVar[bool] = False  # see `converter`
     scales_rows: ClassVar[bool] = False  # its converter applies `Operands.scale` at no cost
     sums_taps_apart: ClassVar[bool] = False  # see `summing`
+    unpacks: ClassVar[bool] = False  # see `unpack`
 
     precision: ClassVar[str] = "fp32"  # in which it multiplies float32 operands
     most_amplification: ClassVar[float] = 20  # how many times a transform of its results may magnify their rounding
@@ -87,7 +89,7 @@ class Microkernel:
         self.dot, self.rows, self.vectors, self.depth, self.unroll = dot, rows, vectors, depth, unroll
         self.lanes = self.lanes_for(target, dot)
         self.width = vectors * self.lanes
-        self.block, self.blocks = _blocks(depth, block, dot)
+        self.block, self.blocks = blocks_of(depth, block, dot.depth)
         self.totals = dot  # of the tile that gathers the blocks and taps
         self.segment = self.block  # elements of a packed column for each block and tap
         self.header = 0  # elements of a packed matrix before its first panel
@@ -170,6 +172,10 @@ class Microkernel:
         split = weights.reshape(*batch, taps, self.blocks, steps, self.dot.depth, panels, self.width)
         return np.moveaxis(split, [-2, -5, -6, -4, -1, -3], range(-6, 0))
 
+    def pack_quantized(self, weights: Quantized) -> Array:
+        """In place of `pack`, for one whose precision is int8, where samples have helped to round the weights."""
+        raise NotImplementedError
+
     def finish_packing(self, packed: Pointer, columns: Dim) -> None:
         """`pack` at run time, for one that accepts `Gemm.staged`. The elements have been copied into their panels."""
 
@@ -180,6 +186,10 @@ class Microkernel:
     def panels(self, packed: Pointer) -> Pointer:
         """Where the first panel starts, in what `pack` gave."""
         return packed + self.header
+
+    def unpack(self, block: Pointer, k: Dim, n: int) -> Expr:
+        """For one whose packed weights are not just loaded: vector `n` of a block's step `k`. It also prefetches."""
+        raise NotImplementedError
 
     @property
     def row_size(self) -> Dim:
@@ -202,10 +212,10 @@ def scale_vector(scale: Tensor, image: Dim, first: Dim, lanes: int, active: Dim)
     return factors if mask is None else select(mask, factors, 0)
 
 
-def _blocks(depth: Dim, most: int, dot: Dot) -> tuple[Dim, Dim]:
+def blocks_of(depth: Dim, most: int, in_a_step: int) -> tuple[Dim, Dim]:
     """The length and the number of the blocks of a sum, as even as they can be."""
     if not most or sym.at_most(depth, most):
-        return sym.round_up(depth, dot.depth), 1
+        return sym.round_up(depth, in_a_step), 1
     even = sym.ceil_div(depth, sym.ceil_div(depth, most)) if isinstance(depth, int) else most
     block = sym.round_up(even, BLOCK_GRANULE)
     return block, sym.maximum(sym.ceil_div(depth, block), 1)

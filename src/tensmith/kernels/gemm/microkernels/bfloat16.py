@@ -2,7 +2,7 @@
 
 from tensmith.dtypes import Array, bfloat16, float32
 from tensmith.kernels.gemm.microkernels.base import Gemm
-from tensmith.kernels.gemm.microkernels.sixteen_bit import SixteenBitMicrokernel
+from tensmith.kernels.gemm.microkernels.rounding import SixteenBitMicrokernel
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer
 from tensmith.sym import ceil_div

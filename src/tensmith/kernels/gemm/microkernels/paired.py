@@ -92,10 +92,15 @@ class PairedMicrokernel(Microkernel):
 
     @classmethod
     def may_be_default(cls, gemm: Gemm) -> bool:
-        """Its estimate has been checked only with 32 registers and fused multiply-adds, in a direct product."""
-        target, is_direct = gemm.target, gemm.prepacked and not gemm.amplified
+        """Its estimate has been checked only in a direct product."""
+        return gemm.prepacked and not gemm.amplified and cls.suits(gemm)
+
+    @staticmethod
+    def suits(gemm: Gemm) -> bool:
+        """Whether pairing is known to gain. It has been timed only with 32 registers and fused multiply-adds."""
+        target = gemm.target
         saves_time = 3 * target.costs.adders > target.costs.multipliers  # it runs four instructions for every three
-        return is_direct and saves_time and target.registers >= 32 and target.has_fma and gemm.rows >= _FEWEST_ROWS
+        return saves_time and target.registers >= 32 and target.has_fma and gemm.rows >= _FEWEST_ROWS
 
     @classmethod
     def may_gain(cls, gemm: Gemm) -> bool:
@@ -255,7 +260,7 @@ class _PairedTile(Tile):
                 if ahead:
                     ahead(3 * i, 3)
                 self._pair([row + 3 * i for row in left], right(3 * i), right(3 * i + 1))
-                self._step(left, 1, right, 3 * i + 2, 1)
+                self.add(((row + 3 * i + 2).broadcast(self.lanes) for row in left), right(3 * i + 2))
             self._correct()
         with otherwise():
             self._run(left, 1, right, 3, ahead, 0, 3 * pairs)
@@ -263,7 +268,7 @@ class _PairedTile(Tile):
 
     def _pair(self, left: Sequence[Pointer], firsts: Sequence[Expr], seconds: Sequence[Expr]) -> None:
         for row, sums in zip(left, self.sums, strict=True):
-            x0, x1 = row[0], row[1]
+            x0, x1 = row.broadcast(self.lanes), (row + 1).broadcast(self.lanes)
             for w0, w1, total in zip(firsts, seconds, sums, strict=True):
                 total.set(e.fma(x0 + w1, x1 + w0, total.get()))
 

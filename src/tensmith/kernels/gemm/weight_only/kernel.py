@@ -11,6 +11,7 @@ from tensmith.dtypes import Array, float32, int32
 from tensmith.kernels.base import Operands, Problem, Scratch, Space, once_per_problem, require, spaced_rows
 from tensmith.kernels.estimate import from_memory, on_threads, overlapped
 from tensmith.kernels.gemm.blocking import register_space, shares
+from tensmith.kernels.gemm.codes import Weights, in_panels, words_in_panels
 from tensmith.kernels.gemm.macrokernel import Left, Results, multiply
 from tensmith.kernels.gemm.microkernels import Microkernel
 from tensmith.kernels.gemm.tile import FLOAT_DOT
@@ -22,7 +23,6 @@ from tensmith.kernels.gemm.weight_only.microkernel import (
     rounded_size,
     unpacked_once,
 )
-from tensmith.kernels.gemm.weight_only.weights import Weights, in_panels, words_in_panels
 from tensmith.kernels.output import Output
 from tensmith.kernels.staging import RegionKernel
 from tensmith.loops import expr as e

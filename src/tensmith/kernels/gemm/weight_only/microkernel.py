@@ -9,10 +9,10 @@ from tensmith import sym
 from tensmith.compute.regions import Span
 from tensmith.dtypes import float32, int8, int16, int32, uint8
 from tensmith.kernels.base import Scratch
+from tensmith.kernels.gemm.codes import Weights, bias_for, order_for
 from tensmith.kernels.gemm.microkernels import Microkernel
 from tensmith.kernels.gemm.packing import Right
 from tensmith.kernels.gemm.tile import FLOAT_DOT, Tile
-from tensmith.kernels.gemm.weight_only.weights import Weights, bias_for, order_for
 from tensmith.loops import expr as e
 from tensmith.loops.builder import Pointer, Register, loop
 from tensmith.loops.expr import Expr

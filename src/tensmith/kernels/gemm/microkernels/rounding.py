@@ -1,6 +1,6 @@
-"""What the 16-bit microkernels share. They convert the weights while compiling, and the left operand a row at a time.
+"""What the microkernels share that multiply float32 operands in fewer bits.
 
-Stored tensors stay float32, so layers of different precisions mix freely.
+They round the weights while compiling. Stored tensors stay float32, so layers of different precisions mix freely.
 """
 
 from collections.abc import Iterator
@@ -19,9 +19,11 @@ from tensmith.loops.vectors import lane_mask, vector_steps
 from tensmith.sym import Dim
 from tensmith.target import Dot, Target
 
+ROUNDER = 1.5 * 2.0**23  # added to a small float, it leaves the nearest integer in the low bits
 
-class SixteenBitMicrokernel(Microkernel):
-    """Its packed weights are counted in float32 words, as the plain one's are."""
+
+class RoundingMicrokernel(Microkernel):
+    """It rounds the left operand a row at a time. Its packed weights are counted in float32 words."""
 
     converts_rows = True
     overhead = 1.05  # so that float32, which is more exact, stays where the two are close
@@ -33,17 +35,17 @@ class SixteenBitMicrokernel(Microkernel):
 
     @classmethod
     def accepts(cls, gemm: Gemm) -> bool:
-        allowed = cls.precision in gemm.target.precisions and gemm.target.sixteen_bit_dot(cls.precision) is not None
+        allowed = cls.precision in gemm.target.precisions and gemm.target.dot_in(cls.precision) is not None
         return allowed and gemm.prepacked
 
     @classmethod
     def may_be_default(cls, gemm: Gemm) -> bool:
-        """Only in the precision that was asked for first. A first layer has too few channels to gain much."""
-        return cls.precision == gemm.target.precisions[0] and not gemm.reads_image
+        """Not in mixed precision, which starts from float32. A first layer has too few channels to gain much."""
+        return gemm.target.precisions[0] != Microkernel.precision and not gemm.reads_image
 
     @classmethod
     def dot_for(cls, gemm: Gemm) -> Dot:
-        dot = gemm.target.sixteen_bit_dot(cls.precision)
+        dot = gemm.target.dot_in(cls.precision)
         assert dot is not None
         return dot
 
@@ -51,6 +53,27 @@ class SixteenBitMicrokernel(Microkernel):
     def operand_size(cls, gemm: Gemm) -> int:
         return cls.dot_for(gemm).left.size
 
+    @property
+    def shortest_block(self) -> int:
+        """The last."""
+        last = self.depth - (self.blocks - 1) * self.block
+        assert isinstance(last, int)
+        return last
+
+    def packed_size(self, taps: Dim, columns: Dim) -> Dim:
+        return super().packed_size(taps, columns) // self.dot.depth
+
+    def panels(self, packed: Pointer) -> Pointer:
+        return packed.of(self.dot.right) + self.header
+
+    def _vector(self, first: Pointer, active: Dim) -> Expr:
+        """Zeros follow the last element."""
+        if sym.at_most(active, 0):
+            return e.const(0, float32, self.lanes)
+        return first.load(self.lanes, lane_mask(active, self.lanes))
+
+
+class SixteenBitMicrokernel(RoundingMicrokernel):
     @property
     def row_size(self) -> Dim:
         """A row is written in whole vectors."""
@@ -69,19 +92,8 @@ class SixteenBitMicrokernel(Microkernel):
     def pack(self, weights: Array) -> Array:
         return self._words(super().pack(weights)).view(np.float32)[..., 0]
 
-    def packed_size(self, taps: Dim, columns: Dim) -> Dim:
-        return super().packed_size(taps, columns) // self.dot.depth
-
-    def panels(self, packed: Pointer) -> Pointer:
-        return packed.of(self.dot.right)
-
     def _pairs(self, row: Pointer, count: Dim) -> Iterator[tuple[Dim, Expr, Expr]]:
-        """Two vectors at a time, which fill one when they are converted. Zeros follow the last element."""
+        """Two vectors at a time, which fill one when they are converted."""
         for start, active in vector_steps(count, 2 * self.lanes):
             low, high = (self._vector(row + start + skip, active - skip) for skip in (0, self.lanes))
             yield start, low, high
-
-    def _vector(self, first: Pointer, active: Dim) -> Expr:
-        if sym.at_most(active, 0):
-            return e.const(0, float32, self.lanes)
-        return first.load(self.lanes, lane_mask(active, self.lanes))

@@ -84,8 +84,8 @@ def test_a_channel_that_the_samples_left_at_zero_may_come_alive():
 def test_error_feedback_and_the_bias_beat_rounding_to_the_nearest():
     weights, x = normal(300, 64), np.concatenate([uneven_rows(seed) for seed in range(60)])
     (statistics := InputStatistics.empty(300, 160)).add(x[:1000])
-    codes, scales, factors, shifts, bias = quantize(weights[None], 160, 8, statistics)
-    steps, seen = np.repeat(scales[0], 160, 0)[:300], x[1000:] * factors + shifts
+    codes, scales, factors, bias = quantize(weights[None], 160, 8, statistics)
+    steps, seen = np.repeat(scales[0], 160, 0)[:300], x[1000:] * factors
     nearest = np.rint(weights / factors[:, None] / steps) * steps
     missed = seen @ (codes[0] * steps) + bias - x[1000:] @ weights
     assert np.linalg.norm(missed) < 0.8 * np.linalg.norm(seen @ (nearest - weights / factors[:, None]))
@@ -99,7 +99,7 @@ def convolutions(size=12):
         return builder.finish([ops.conv(x, constant(normal(80, 96, 1, 1) / 10), None, Window.square(1))])
 
 
-def test_a_shifted_input_is_still_padded_with_zeros_and_a_saved_model_carries_it_all(tmp_path):
+def test_a_saved_model_carries_its_calibration_and_an_image_does_not_depend_on_its_batch(tmp_path):
     samples, x = normal(4, 2, 96, 12, 12) + 5, normal(3, 96, 12, 12, seed=1) + 5
     model = ts.compile(convolutions(), precision="int8", samples=samples)
     assert "conv_int8" in implementations(model)

@@ -19,12 +19,11 @@ from tensmith.runtime.files import replacing
 
 
 class Quantized(NamedTuple):
-    """A layer's `x @ weights` is close to `(x * factors + shifts) @ (codes * scales) + bias`."""
+    """A layer's `x @ weights` is close to `(x * factors) @ (codes * scales) + bias`."""
 
     codes: Array  # int8 [taps, depth, columns]
     scales: Array  # [taps, blocks of the depth, columns]
     factors: Array  # [depth]; none is above 1
-    shifts: Array  # [depth]
     bias: Array  # [columns]
 
 

@@ -1,7 +1,7 @@
 """Rounds a layer's weights to 8 or 7 bits. What samples show of its input makes the rounding of both cost less.
 
 - Balancing moves the range of an input channel into its weights, so that a few large channels do not set the scale
-  for all (SmoothQuant). A channel that is not centred is shifted too.
+  for all (SmoothQuant).
 - Error feedback has later weights make up for the rounding of earlier ones, as far as their inputs are correlated
   (GPTQ). It works within each block of the sum, which keeps its cost linear in the number of weights.
 - The bias takes up the mean of the error that is left.
@@ -28,13 +28,12 @@ class InputStatistics:
     rows: int
     sums: Array  # [blocks, block]
     products: Array  # [blocks, block, block]
-    lowest: Array  # [blocks, block]
-    highest: Array
+    largest: Array  # [blocks, block], in size
 
     @classmethod
     def empty(cls, depth: int, block: int) -> "InputStatistics":
         shape = (ceil_div(depth, block), block)
-        return cls(0, np.zeros(shape), np.zeros((*shape, block)), np.full(shape, np.inf), np.full(shape, -np.inf))
+        return cls(0, np.zeros(shape), np.zeros((*shape, block)), np.zeros(shape))
 
     def add(self, rows: Array) -> None:
         """[rows, depth]. Those that are not finite are left out."""
@@ -42,8 +41,7 @@ class InputStatistics:
         self.rows += x.shape[-1]
         self.sums += x.sum(-1)
         self.products += x @ x.swapaxes(1, 2)
-        np.minimum(self.lowest, x.min(-1, initial=np.inf), out=self.lowest)
-        np.maximum(self.highest, x.max(-1, initial=-np.inf), out=self.highest)
+        np.maximum(self.largest, np.abs(x).max(-1, initial=0), out=self.largest)
 
     @property
     def mean(self) -> Array:
@@ -55,16 +53,9 @@ class InputStatistics:
         return covariance
 
     @property
-    def centre(self) -> Array:
-        """Zero after a ReLU, since its many zeros are then not rounded at all."""
-        return self.mean * (self.lowest.min() < 0)
-
-    @property
     def spread(self) -> Array:
-        """Around the centre: between the typical distance and the largest."""
-        variance = np.maximum(np.diagonal(self.covariance, axis1=1, axis2=2), 0)
-        largest = np.maximum(self.highest - self.centre, self.centre - self.lowest)
-        spread: Array = np.sqrt(np.sqrt(variance + (self.mean - self.centre) ** 2) * largest)
+        """Between a channel's typical size and its largest."""
+        spread: Array = np.sqrt(np.sqrt(np.diagonal(self.products, axis1=1, axis2=2) / self.rows) * self.largest)
         return spread
 
 
@@ -81,15 +72,14 @@ def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | No
         scales = np.abs(balanced).max(1) / np.float32(highest := 2 ** (bits - 1) - 1)
         balanced /= np.where(scales > 0, scales, 1)[:, None]
         codes = _with_feedback(balanced, _feedback(inputs, factors), highest) if inputs else np.rint(balanced)
-        shifts, bias = np.zeros_like(factors), np.zeros(taps * columns)
+        bias = np.zeros(taps * columns)
         if inputs:
-            shifts = -inputs.centre * factors
-            rounded = np.float32(inputs.mean * factors + shifts)[:, None] @ codes * scales[:, None]
-            bias = (inputs.mean[:, None] @ w - rounded).sum((0, 1))
+            rounded = np.float32(inputs.mean * factors)[:, None] @ codes * scales[:, None]
+            bias = (np.float32(inputs.mean)[:, None] @ w - rounded).sum((0, 1))
         return Quantized(
             codes.astype(np.int8).reshape(-1, taps, columns)[:depth].swapaxes(0, 1),
             np.where(is_finite, scales, np.float32(np.nan)).reshape(-1, taps, columns).swapaxes(0, 1),
-            *(x.ravel()[:depth].astype(np.float32) for x in (factors, shifts)),
+            factors.ravel()[:depth],
             bias.reshape(taps, columns).sum(0).astype(np.float32),
         )
 
@@ -101,7 +91,10 @@ def _in_blocks(x: Array, block: int) -> Array:
 
 
 def _factors(w: Array, depth: int, inputs: InputStatistics | None) -> Array:
-    """Each channel's input and weights end up equally far from the rest. Without samples, all inputs are alike."""
+    """Each channel's input and its weights end up equally far from those of the others.
+
+    Without samples, all inputs count as alike. One large weight then says too little to magnify an input for.
+    """
 
     def relative(spread: Array) -> Array:
         mean = spread.sum(dtype=np.float64) / depth
@@ -110,7 +103,8 @@ def _factors(w: Array, depth: int, inputs: InputStatistics | None) -> Array:
     sizes = np.abs(w)
     with np.errstate(all="ignore"):
         of_columns = sizes.mean((0, 1))
-        of_weights = np.nan_to_num(sizes @ np.where(of_columns > 0, 1 / of_columns, 0), nan=0, posinf=0)
+        sizes *= np.where(of_columns > 0, 1 / of_columns, 0)
+        of_weights = np.nan_to_num(sizes.max(-1) if inputs else sizes.mean(-1), nan=0, posinf=0)
     factors = np.sqrt(relative(of_weights) / (relative(inputs.spread) if inputs else 1))
     return np.asarray(factors / factors.max(), np.float32)
 

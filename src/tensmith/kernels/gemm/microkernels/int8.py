@@ -55,8 +55,8 @@ def block_for(depth: int) -> int:
 class Int8Microkernel(RoundingMicrokernel):
     """Each block of a row is spread over all codes as the model runs, so no input is ever clipped.
 
-    A code stands for `start + code * step`. Those are NaN if the block holds a NaN or an infinity. The factors and
-    shifts of `Quantized` come before the packed weights.
+    A code stands for `start + code * step`. Those are NaN if the block holds a NaN or an infinity. The factors of
+    `Quantized` come before the packed weights.
     """
 
     name = precision = "int8"
@@ -72,7 +72,7 @@ class Int8Microkernel(RoundingMicrokernel):
         super().__init__(target, dot, rows, vectors, depth, _LONGEST_BLOCK, unroll)
         self.totals, self.segment = FLOAT_DOT, self.block + self.column_words * _WORD
         self._written = sym.round_up(self.length, self.lanes)
-        self.header = sym.round_up(2 * self._written * _WORD, CACHE_LINE)
+        self.header = sym.round_up(self._written * _WORD, CACHE_LINE)
 
     @classmethod
     def accepts(cls, gemm: Gemm) -> bool:
@@ -101,9 +101,7 @@ class Int8Microkernel(RoundingMicrokernel):
     def pack_quantized(self, weights: Quantized) -> Array:
         codes = np.ascontiguousarray(super().pack(weights.codes))
         blocks = np.concatenate([codes.view(np.float32)[..., 0], self._trailers(codes, weights)], 3)
-        header = np.zeros(self.header // _WORD, np.float32)
-        header[: self.length], header[self._written : self._written + self.length] = weights.factors, weights.shifts
-        return np.concatenate([header, blocks], axis=None)
+        return np.concatenate([np.pad(weights.factors, (0, self.header // _WORD - self.length)), blocks], axis=None)
 
     def _trailers(self, codes: Array, weights: Quantized) -> Array:
         """[panels, blocks, taps, steps, width, 4] -> [panels, blocks, taps, words, width]"""
@@ -133,10 +131,8 @@ class Int8Microkernel(RoundingMicrokernel):
             self._convert_block(packed, row, into, whole, rest)
 
     def _convert_block(self, packed: Pointer, row: Pointer, into: Pointer, number: Dim, count: int) -> None:
-        first, lanes, values = number * self.block, self.lanes, []
-        for at in range(0, count, lanes):
-            factor, shift = ((packed + part + first + at).load(lanes) for part in (0, self._written))
-            values.append(e.fma(self._vector(row + first + at, count - at), factor, shift))
+        first, starts = number * self.block, range(0, count, self.lanes)
+        values = [self._vector(row + first + at, count - at) * (packed + first + at).load(self.lanes) for at in starts]
         (below, above), part = _extent(values), 1 / (2**self.bits - _SPARE_STEPS)
         step = e.fma(below, part, above * part)
         inverse = 1 / (usable := e.select(step > _TINY, step, _TINY))

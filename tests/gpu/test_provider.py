@@ -1,11 +1,14 @@
 """Programs written for ONNX Runtime's CUDA provider."""
 
+import gc
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 from decoders import caches, decoder, passing, steps
 from onnx_text import floats, model
+from simulated_gpu import Driver, simulated
 
 import tensmith as ort
 from tensmith.errors import InputError, TargetError
@@ -58,6 +61,29 @@ def test_a_session_moves_between_the_devices(gpu, tmp_path):
             np.testing.assert_array_equal(session.run(None, {"x": X, "w": W}), [X + W, -W])
     with pytest.raises(InputError, match="open a new one"):
         ort.InferenceSession(MODEL).set_providers([CUDA])
+
+
+def test_a_session_frees_the_gpus_memory_as_soon_as_it_is_deleted():
+    with simulated() as driver:
+        session = ort.InferenceSession(CONTENT, providers=[CUDA])
+        session.run(None, {"x": X, "w": W})
+        gc.disable()
+        try:
+            del session
+            assert not driver.blocks
+        finally:
+            gc.enable()
+
+
+def test_a_run_waits_for_the_stream_that_was_given_last(monkeypatch):
+    waits = []
+    monkeypatch.setattr(Driver, "_cuStreamSynchronize", lambda _, stream: waits.append(int(stream)))
+    with simulated():
+        session = ort.InferenceSession(CONTENT, providers=[(CUDA, {"user_compute_stream": 1001})])
+        session.run(None, {"x": X, "w": W})
+        session.set_providers([(CUDA, {"user_compute_stream": 1002})])
+        session.run(None, {"x": X, "w": W})
+    assert [stream for stream in waits if stream > 1000] == [1001, 1002]
 
 
 def test_a_run_gives_arrays_on_the_host_wherever_its_inputs_are(gpu):

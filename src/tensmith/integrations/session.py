@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,24 @@ Names = Sequence[str] | None
 Callback = Callable[[list[Any], Any, str], Any]
 
 LOAD_OPTIONS = ("threads", "target")  # those of `compile` that also apply to a .tsm file
+
+
+@dataclass
+class _GpuRun:
+    """It does not refer to its session, since such a cycle would keep the GPU's memory after the session is deleted."""
+
+    run: Callable[..., list[Any]]
+    reads_inputs: bool  # the model is compiled for them
+    stream: int  # the caller's, or 0
+
+    def __call__(self, inputs: Feeds, out: Out | None = None, stop: Stop | None = None) -> list[Any]:
+        if self.stream:
+            foreign.wait(self.stream)
+        if isinstance(inputs, Mapping):
+            inputs = {name: unwrapped(x) for name, x in inputs.items()}
+            if self.reads_inputs:
+                inputs = {name: on_host(x) for name, x in inputs.items()}
+        return self.run(inputs, out, stop)
 
 
 class InferenceSession:
@@ -75,16 +93,7 @@ class InferenceSession:
             self._compile(source, own_options(self._sess_options), options)
         self._choices, self._on_gpu = OutputNames(self.model), self.model.target.gpu is not None
         if self._on_gpu:
-            self._run = partial(self._run_on_gpu, self._run)
-
-    def _run_on_gpu(self, run: Callable[..., list[Any]], inputs: Feeds, out: Out | None, stop: Stop | None) -> Any:
-        if stream := compute_stream(self._cuda or {}):
-            foreign.wait(stream)
-        if isinstance(inputs, Mapping):
-            inputs = {name: unwrapped(x) for name, x in inputs.items()}
-            if type(self.model) is not Model:  # it is compiled for its inputs, and so has to read them
-                inputs = {name: on_host(x) for name, x in inputs.items()}
-        return run(inputs, out, stop)
+            self._run = _GpuRun(self._run, type(self.model) is not Model, compute_stream(self._cuda or {}))
 
     def _compile(self, source: OnnxSource, chosen: SessionOptions, options: dict[str, Any]) -> None:
         if chosen.entries.get(FLUSH_SUBNORMALS) == "1":
@@ -184,6 +193,8 @@ class InferenceSession:
                 raise InputError("only a session from a path or from bytes can move to another device: open a new one")
             self._open(self._source, cuda is not None)
         self._cuda = cuda
+        if isinstance(self._run, _GpuRun):
+            self._run.stream = compute_stream(cuda or {})
 
     def disable_fallback(self) -> None:
         """A run that fails is never repeated with another provider."""

@@ -173,6 +173,21 @@ def test_a_failed_run_that_is_interrupted_does_not_fail_the_next(gpu, monkeypatc
     np.testing.assert_array_equal(model(np.array([0, 2, 1])), [0, 20, 10])
 
 
+def test_timing_that_is_interrupted_leaves_no_launch_in_flight(monkeypatch):
+    in_flight = []
+
+    def launch(*_):
+        in_flight.append(True)
+        if len(in_flight) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Driver, "_cuGraphLaunch", launch)
+    monkeypatch.setattr(Driver, "_cuStreamSynchronize", lambda *_: in_flight.clear())
+    with simulated(), pytest.raises(KeyboardInterrupt):
+        classifier("cuda").time_evaluator(number=10)()
+    assert not in_flight
+
+
 def test_kernels_after_a_failure_follow_no_index_that_it_left(gpu):
     def scattered(x, at):
         return ops.scatter_nd(x, at, ops.narrow(x, 0, 0, 3))

@@ -218,12 +218,14 @@ class GpuContext:
         """The mean seconds of so many repeats of a run that was this one step. Its inputs are not copied again."""
         cuda, stream, start, end = self._cuda, self.stream.handle, self._event(0), self._event(1)
         bare = self._recording(step, "bare")
-        self._issue(bare, step, stream)  # keeps the GPU busy until the others follow
-        checked(cuda.cuEventRecord(start.handle, stream))
-        for _ in range(number):
-            self._issue(bare, step, stream)
-        checked(cuda.cuEventRecord(end.handle, stream))
-        checked(cuda.cuStreamSynchronize(stream))
+        try:
+            self._issue(bare, step, stream)  # keeps the GPU busy until the others follow
+            checked(cuda.cuEventRecord(start.handle, stream))
+            for _ in range(number):
+                self._issue(bare, step, stream)
+            checked(cuda.cuEventRecord(end.handle, stream))
+        finally:  # the next run may use this memory from another stream
+            checked(cuda.cuStreamSynchronize(stream))
         return resources.seconds_between(cuda, start, end) / number
 
 

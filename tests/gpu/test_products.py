@@ -139,6 +139,14 @@ def test_float32_on_tensor_cores_keeps_single_products_whole_numbers_and_infinit
     assert result[15, 0] == 3 * 4099
 
 
+def test_float32_on_tensor_cores_keeps_its_accuracy_to_the_ends_of_its_range(gpu):
+    pairs = np.float32([(1.0001e-35, 1e30 / 3), (3.38e38, 1 / 3), (np.inf, 1e-39), (2047, 2045)])
+    x, w = (np.diag(np.resize(np.concatenate([own, other]), 16)) for own, other in (pairs.T, pairs.T[::-1]))
+    result = _compensated(gpu, "compensated", x, w).diagonal()
+    np.testing.assert_allclose(result, x.diagonal().astype(np.float64) * w.diagonal(), rtol=1.6e-5)
+    assert result[3] == 2047 * 2045
+
+
 def test_columns_too_many_for_l2_are_taken_in_bands(gpu):
     x, w = normal(40, 32), normal(32, 96)
     with forced("plain"):

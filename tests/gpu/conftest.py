@@ -10,7 +10,7 @@ def gpu(request):
     if request.param == "hardware":
         yield request.getfixturevalue("hardware")
     else:
-        with simulated(backwards=request.param == "backwards"):
+        with simulated(backwards=request.param == "backwards", lazily=request.param == "lazily"):
             yield get_target("cuda")
 
 

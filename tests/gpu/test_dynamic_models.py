@@ -75,9 +75,10 @@ def on_the_processor(name):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", MODELS)
 def test_it_assembles(name, arch, tmp_path):
-    assert assemble(ts.compile(*MODELS[name][:2], target=arch).artifact, arch, tmp_path)
+    assert assemble(ts.compile(*MODELS[name][:2], target=arch).artifact, arch, tmp_path, optimize=False)
 
 
+@pytest.mark.parametrize("gpu", ["lazily", "hardware"], indirect=True)
 @pytest.mark.parametrize("name", MODELS)
 def test_one_build_matches_the_processor_at_several_sizes(gpu, name, request):
     source, shapes, make, small, large = MODELS[name]

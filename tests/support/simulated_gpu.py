@@ -8,7 +8,7 @@ import inspect
 import itertools
 import re
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from guarded import POISON, Block
@@ -19,6 +19,9 @@ from tensmith.runtime.link import link
 from tensmith.target import cuda_driver
 from tensmith.target.cuda import ARCHITECTURES
 
+_DEFERRED = b"deferred "
+_deferred = []  # what compiles each such kernel. The cache of builds may hand them to any later test
+
 
 def _parameters(function):
     """A compiled function of cuda-bindings has its signature in its docstring, if nowhere else."""
@@ -26,6 +29,20 @@ def _parameters(function):
         return list(inspect.signature(function).parameters)
     except ValueError:
         return re.match(r"\w+\((.*?)\)", function.__doc__)[1].split(",")
+
+
+def _defer(compile, modules, target):
+    if not target.gpu:
+        return compile(modules, target)
+    _deferred.extend(cache(partial(compile, [module], target)) for module in modules)
+    return [_DEFERRED + b"%d" % number for number in range(len(_deferred) - len(modules), len(_deferred))]
+
+
+def _linked(image):
+    """The bytes of a block's state, the number of parameters, and the code."""
+    if image.startswith(_DEFERRED):
+        (image,) = _deferred[int(image.removeprefix(_DEFERRED))]()
+    return int.from_bytes(image[:8]), int.from_bytes(image[8:10]), link([image[10:]], [ENTRY])
 
 
 class Driver:
@@ -125,9 +142,7 @@ class Driver:
 
     def _cuModuleLoadData(self, image):
         assert image.endswith(b"\0")
-        return self._new(
-            "CUmodule", (int.from_bytes(image[:8]), int.from_bytes(image[8:10]), link([image[10:-1]], [ENTRY]))
-        )
+        return self._new("CUmodule", cache(partial(_linked, image[:-1])))
 
     def _cuModuleGetFunction(self, module, _):
         return self._new("CUfunction", {"code": self.handles[int(module)], "shared": 48 << 10})
@@ -147,7 +162,7 @@ class Driver:
     def _cuGraphAddKernelNode(self, graph, _, __, node):
         kernel, blocks = self.handles[int(node.func)], node.gridDimX
         assert blocks > 0 and 0 < node.blockDimX <= 1024 and node.sharedMemBytes <= kernel["shared"]
-        size, count, library = kernel["code"]
+        size, count, library = kernel["code"]()
         words = [
             ctypes.c_uint64.from_address(x).value for x in (ctypes.c_uint64 * count).from_address(node.kernelParams)
         ]
@@ -182,14 +197,16 @@ class Driver:
 
 
 @contextmanager
-def simulated(arch="sm_90", backwards=False, also_ptx=False):
+def simulated(arch="sm_90", backwards=False, also_ptx=False, lazily=False):
     """Models for a GPU that are compiled and run inside it run here. A missing barrier shows in one thread order.
 
     With `also_ptx`, each kernel goes through LLVM's back end for GPUs too, and that code is dropped.
+    With `lazily`, only the kernels that are launched get compiled, which a small size of a large model needs few of.
     """
     driver, real = Driver(ARCHITECTURES[arch]), codegen.compile_functions
+    compile = partial(compile_for_host, real, backwards, also_ptx)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(codegen, "compile_functions", partial(compile_for_host, real, backwards, also_ptx))
+        patch.setattr(codegen, "compile_functions", partial(_defer, compile) if lazily else compile)
         patch.setattr("tensmith.target.cuda.has_cublas", lambda: False)
         patch.setattr(cuda_driver, "bindings", lambda: driver)
         for cached in ("describe", "_context"):

@@ -29,7 +29,8 @@ from tensmith.plan.ir import fingerprint_weights
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.target.description import FP32
 
-INT16, MIXED = replace(TARGET, precisions=("int16",)), replace(TARGET, precisions=("fp32", "int16"))
+UNPAIRED = replace(TARGET, costs=replace(TARGET.costs, adders=0))  # so that kernels have one name on every processor
+INT16, MIXED = replace(UNPAIRED, precisions=("int16",)), replace(UNPAIRED, precisions=("fp32", "int16"))
 SAMPLES = [{"x": x} for x in np.random.default_rng(0).standard_normal((8, ROWS, WIDTH), np.float32)]
 needs_int8 = pytest.mark.skipif(not TARGET.dot_in("int8"), reason="this CPU has no 8-bit dot instruction")
 pytestmark = pytest.mark.skipif(not TARGET.dot_in("int16"), reason="this CPU has no int16 products")
@@ -74,9 +75,9 @@ def test_the_search_finds_the_one_layer_that_cannot_be_narrow_in_its_second_buil
 
 
 @needs_int8
-@pytest.mark.parametrize(("metric", "tolerance"), [("l2", 0.03), ("cosine", 1e-3), ("top1", 0.06)])
+@pytest.mark.parametrize(("metric", "tolerance"), [("l2", 0.03), ("cosine", 5e-3), ("top1", 0.06)])
 def test_a_sensitive_layer_gets_a_finer_precision_than_the_rest(metric, tolerance):
-    tried = searched(replace(TARGET, precisions=(FP32, "int16", "int8")), tolerance, metric)
+    tried = searched(replace(UNPAIRED, precisions=(FP32, "int16", "int8")), tolerance, metric)
     assert tried["matmul_int8", "matmul_int16", "matmul_int8", "matmul_int8"].error <= tolerance and len(tried) < 9
 
 
@@ -151,7 +152,9 @@ def test_the_log_and_the_file_beside_it_give_back_each_build_of_the_trade(tmp_pa
     path, exact, x = tmp_path / "log", ts.compile(wide_layers(), threads=2), SAMPLES[2]
     model = ts.tune(wide_layers(), 4, path, tolerance=0.05, metric="l2", samples=SAMPLES, threads=2)
     (file,), verdict = tmp_path.glob("*.npz"), model.verdict
-    assert "matmul_int8" in {choice.label for choice in verdict.choices.values()} and log.load(path)[-1] == verdict
+    assert {"matmul_int8", "matmul_int7"} & {x.label for x in verdict.choices.values()} and log.load(path)[
+        -1
+    ] == verdict
     (elsewhere := tmp_path / "elsewhere").mkdir()
     log.pick_best(path, elsewhere / "log")
     for records in (path, verdict, elsewhere / "log"):

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from emulated import Program
 from native import HOST
-from one_product import implementations, product
+from one_product import implementations, on_microkernel, product
 
 import tensmith as ts
 from tensmith import ops
-from tensmith.autotune import ApplyConfig, Choice
 from tensmith.graph import GraphBuilder, constant
 from tensmith.kernels.gemm.quantizing import InputStatistics, quantize
 from tensmith.ops.windows import Window
@@ -55,6 +54,16 @@ def test_what_is_not_finite_spoils_its_own_row_or_column_only(samples):
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(np.isfinite(result), np.isfinite(x @ weights))
     assert not result[5:, 11].any()
+
+
+@pytest.mark.skipif(HOST.architecture != "x86_64", reason="only x86 has a dot of unsigned by signed bytes")
+@pytest.mark.parametrize("depth", [20, 64, 128, 300, 1030])
+def test_pairing_is_exact_even_where_both_operands_are_at_their_ends(depth):
+    """Each block has only its two extreme codes, so nothing is rounded but the rows' zero points."""
+    weights, x = np.sign(normal(depth, 70)), np.sign(normal(24, depth, seed=1))
+    x[:8], x[8:16] = np.maximum(x[:8], 0), np.minimum(x[8:16], 0)
+    result = on_microkernel("int7", weights, precision="mixed")(x)
+    assert error(result, x @ weights, axis=1).max() < 0.03 and error(result[:16], x[:16] @ weights) < 1e-3
 
 
 def test_zeros_give_zeros():
@@ -125,11 +134,8 @@ def test_without_an_8_bit_dot_it_takes_int16():
 def test_few_rows_may_take_weights_in_fewer_bits(name, most):
     weights, x = normal(288, 70), normal(2, 288, seed=1)
     weights[5, 9], weights[:, 11] = np.inf, 0
-    config = {"rows": 2, "vectors": 2, "depth": 0, "unroll": 2, "prefetch": True, "by_rows": False}
-    with ApplyConfig(Choice("matmul", config | {"task_rows": 2, "task_columns": 64, "microkernel": name})):
-        model = product(weights, 2, precision="mixed")
-    result, finite = model(x), np.arange(70) != 9
-    assert implementations(model) == {f"matmul_{name}"} and np.isnan(result[:, 9]).all() and not result[:, 11].any()
+    result, finite = on_microkernel(name, weights, 2, precision="mixed")(x), np.arange(70) != 9
+    assert np.isnan(result[:, 9]).all() and not result[:, 11].any()
     assert most / 3 < error(result[:, finite], x @ weights[:, finite]) < most
 
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from native import HOST, RUNNABLE
-from one_product import implementations, product
+from one_product import implementations, on_microkernel, product
 
 import tensmith as ts
 
@@ -20,12 +20,12 @@ def row_errors(result, x, weights):
 
 
 @each_target
-def test_no_input_overflows_a_sum(target):
+@pytest.mark.parametrize("name", ["int16", "paired_int16"])
+def test_no_input_overflows_a_sum(target, name):
     """A row that is parallel to a column reaches the bound, and so does one with a single element."""
     signs = RNG.choice([-1.0, 1.0], (1100, 24))
     weights = np.concatenate([signs, np.eye(1100, 24), np.ones((1100, 16))], 1)
-    model = product(weights, target=target, precision="int16")
-    assert implementations(model) == {"matmul_int16"}
+    model = on_microkernel(name, weights, target=target, precision="int16")
     lengths = np.linspace(1, 4, 24)[:, None]  # the estimate of a length errs most at some of these
     for x in (signs.T, -signs.T, np.eye(24, 1100), np.ones((24, 1100))):
         assert row_errors(model(x := np.float32(x * lengths)), x, weights).max() < 1e-3

@@ -226,11 +226,11 @@ def check(draw, seed, implementation, layouts=False, same_specials=True):
     """Draws graphs until one runs on the implementation, then compares it with its twin under guard pages."""
     rng = np.random.default_rng([seed, *f"{draw.__name__} {implementation}".encode()])
     target, wanted = random_target(rng, seed), set(implementation.split("+"))
-    looser = 400 if "int8" in implementation else 30 if "int16" in implementation else 1
+    looser = 400 if "int8" in implementation or "int7" in implementation else 30 if "int16" in implementation else 1
     rounds = looser > 1  # and it gives NaN for an infinity, which a ReLU would not clear
     if "int16" in implementation:
         target = replace(target, precisions=("int16",))
-    for precision in (x for x in ("bf16", "int8") if x in implementation):  # in bf16 the numbers here are exact
+    for precision in (x for x in ("bf16", "int8", "int7") if x in implementation):  # in bf16 the numbers here are exact
         if not HOST.dot_in(precision):
             pytest.skip(f"this CPU has no {precision}")
         target = replace(HOST, precisions=(precision,), cores=target.cores, l2=target.l2)

@@ -47,8 +47,9 @@ def compile(
         bundled: Whether to use the records for the zoo that come with Tensmith, where no others apply.
         example_inputs: Inputs by position or by name, whose shapes are fixed unless `shapes` says otherwise.
     """
-    options = {"target": target, "threads": threads, "precision": precision, "records": records, "bundled": bundled}
-    options |= {"samples": list(samples) if isinstance(samples, Iterator) else samples, "tolerance": tolerance}
+    options: dict[str, Any] = {"target": target, "threads": threads, "records": records, "bundled": bundled}
+    samples = list(samples) if isinstance(samples, Iterator) else samples
+    options |= {"precision": precision, "samples": samples, "tolerance": tolerance}
 
     def build(options: Options) -> tuple[Model, None]:
         from tensmith.api.building import build_model

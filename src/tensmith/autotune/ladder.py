@@ -34,6 +34,7 @@ _RUNG_SECONDS = 0.15  # of timing, if the fewest rounds take less and the budget
 _FIRST_CLIMB = 0.65  # of the time. The rest is for checking the confined build
 _LONGEST_EXTRA_RUN = 0.1  # seconds, on a rung that is higher than it has to be
 _TIE = 0.015  # builds whose times differ by less may be equal
+_CLEAR_LOSS = 0.08  # of one layer's time
 _WORTH_A_COPY = 0.05  # of a layer's time, to keep its weights in two packings
 
 Parts = Mapping[tuple[Place, ...], Sequence[Sequence[Node]]]  # each layer's places, and the anchors that take its time
@@ -120,6 +121,8 @@ class Ladder:
                     # Among the tuned sizes a loss costs the choice altogether, so there it has to be a clear one.
                     if stop.change >= (limit := _TIE if rung.factor == 1 else 0):
                         stop.losers.update([place for place, change in changes if change >= limit] or build.choices)
+                    # The gains that make up for a layer's loss here may be gone before the next rung.
+                    stop.losers.update(place for place, change in changes if rung.factor > 1 and change >= _CLEAR_LOSS)
                     last[rung.tuned] = stop if stop.factor > 1 else below
                     yield stop
             elif rung.factor < 1 and (sizes := self._completed(rung, rung.candidates[0])) not in seen:

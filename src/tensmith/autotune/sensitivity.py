@@ -44,7 +44,7 @@ def sensitivities(untuned: Build, lowered: Choices, samples: Sequence[Feeds], se
     runs = max(int(seconds / (time.monotonic() - begun + 1e-9)), 2)
     samples = samples[: min(max(runs // len(places), 1), _MOST_SAMPLES)]
     exact += [outputs(sample, ()) for sample in samples[1:]]
-    found = {}
+    found: dict[Place, float] = {}
     for numbers in np.array_split(range(len(places)), min(runs, len(places))):
         group = [places[number] for number in numbers]
         errors = (L2.of_outputs(outputs(sample, group), right) for sample, right in zip(samples, exact, strict=True))

@@ -121,13 +121,14 @@ class Verifier:
 
     def decide(self, tuner: GraphTuner, earlier: Choices, deadline: float, tick: Callable[[], object]) -> Ruling[Build]:
         """The fastest build, and its time over the untuned one's. `earlier` won last time, and has to be beaten."""
-        for past in (x for x in self.attempts if x.layers):
-            tuner.learn(past.choices, *past.layers)
+        for past in self.attempts:
+            if past.layers:
+                tuner.learn(past.choices, *past.layers)
         tick()
         self.attempt(tuner, earlier)
         defender = self._build(earlier)
         if self._is_mixed:
-            tuner.allowed = tuner.precisions(self._leader.choices).items()
+            tuner.keep_fastest_precisions(x.choices for x in self.attempts if x.is_accurate)
         for choices in _proposals(tuner):
             if not self.has_time(deadline):
                 break

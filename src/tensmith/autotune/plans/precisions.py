@@ -22,7 +22,8 @@ from tensmith.autotune.task import USUAL_ERRORS
 from tensmith.dispatch.queries import Place
 
 _WORTH_A_PRECISION, _WORTH_A_BUILD = 0.02, 0.004  # savings, as parts of the untuned time
-_AIM = 0.96  # of the tolerance, since a prediction is only about right
+_MARGIN = 0.93  # of the tolerance, which leaves room for inputs that are a little worse than the samples
+_AIM = 0.97  # of what is searched for, since a prediction is only about right
 _LARGEST_ERROR = 1e3  # stands for an infinite one
 _OTHER_TOLERANCES = (1 / 2, 1 / 5, 2, 1 / 12, 5)  # times the user's, for which builds are shown too
 _SIMILAR = 1.4  # errors
@@ -54,7 +55,7 @@ class PrecisionSearch:
         choices, errors = uniform[fastest]
         steps = _steps(savings, _variances(uniform, self.measure(choices)))
         path = _Path(steps, self._errors_with, errors.error / errors.l2 if 0 < errors.l2 < math.inf else 1)
-        path.search(self.tolerance, self.has_time)
+        path.search(_MARGIN * self.tolerance, self.has_time)
         for tolerance in (self.tolerance * factor for factor in _OTHER_TOLERANCES):
             if self.has_time():
                 path.visit(tolerance, [errors.error for _, errors in uniform.values()])

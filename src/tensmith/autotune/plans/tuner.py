@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -95,6 +95,12 @@ class GraphTuner:
         decisions = (x for own in self._decisions.values() for x in own)
         taken = ((x.place, x.options[x.pick_in(choices.get(x.place))].precision) for x in decisions)
         return {place: precision for place, precision in taken if precision != FP32}
+
+    def keep_fastest_precisions(self, candidates: Iterable[Choices]) -> None:
+        """Allows only those of one candidate. All the layers' clocks tell the fastest better than one build's does."""
+        lowered, self.allowed = list(map(self.precisions, candidates)), ()
+        savings = {precision: self.savings(precision) for precision in {x for each in lowered for x in each.values()}}
+        self.allowed = max(lowered, key=lambda each: sum(savings[x][place] for place, x in each.items())).items()
 
     def _costs(self, boldness: float) -> Iterator[Table[Decision]]:
         estimates = {tasks: effects.estimate(self._rng, boldness) for tasks, effects in self._effects.items()}

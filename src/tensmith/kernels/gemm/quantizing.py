@@ -74,8 +74,8 @@ def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | No
         codes = _with_feedback(balanced, _feedback(inputs, factors), highest) if inputs else np.rint(balanced)
         bias = np.zeros(taps * columns)
         if inputs:
-            rounded = np.float32(inputs.mean * factors)[:, None] @ codes * scales[:, None]
-            bias = (np.float32(inputs.mean)[:, None] @ w - rounded).sum((0, 1))
+            rounded = (inputs.mean * factors).astype(np.float32)[:, None] @ codes * scales[:, None]
+            bias = (inputs.mean.astype(np.float32)[:, None] @ w - rounded).sum((0, 1))
         return Quantized(
             codes.astype(np.int8).reshape(-1, taps, columns)[:depth].swapaxes(0, 1),
             np.where(is_finite, scales, np.float32(np.nan)).reshape(-1, taps, columns).swapaxes(0, 1),

@@ -23,10 +23,10 @@ class KnownRecords:
     uses_bundled: bool  # where those have no verdict
 
     def measured_costs(self, graph: Graph, target: Target) -> MeasuredCosts | None:
-        """Costs that made a model slower are measured again, since noise may have been why."""
+        """Costs that made a model slower are measured again, since noise may have been why. So are partial ones."""
         verdict = logs.verdict_for_costs(self.records, Machine.of(target), graph.imported)
         if verdict and verdict.uses_measured_costs and verdict.machine.threads == target.cores:
-            return verdict.measured_costs
+            return None if not (costs := verdict.measured_costs) or costs.is_partial else costs
         return None
 
     def structure(self, graph: Graph, target: Target) -> Mapping[Place, Choice]:

@@ -14,7 +14,7 @@ from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import allocate_weights
 from tensmith.sym import ceil_div
 from tensmith.target import CACHE_LINE, Costs, available_cores
-from tensmith.target.measured_costs import MeasuredCosts, settled, settled_costs
+from tensmith.target.measured_costs import WHILE_BUSY, MeasuredCosts, settled, settled_costs
 
 _OPERATIONS = 200_000  # in a probe that only computes: some tens of µs, so that most timings escape interrupts
 _LAUNCHES = 20
@@ -74,7 +74,7 @@ class CostProbes:
         costs, listed = self.measure(seconds), self.artifact.target.costs
         if self._share_of_cores() >= _BUSY:
             return costs
-        source = f"measured, with memory and threads as {listed.family}, since the machine was busy"
+        source = f"measured, with memory and threads as {listed.family}, {WHILE_BUSY}"
         return costs.updated({name: getattr(listed, name) for name in _OF_IDLE_MACHINE} | {"source": source})
 
     def _share_of_cores(self) -> float:

@@ -11,6 +11,7 @@ from tensmith.target.costs import Costs
 from tensmith.target.description import Target
 
 CACHES = ("l1", "l2", "l3")
+WHILE_BUSY = "since the machine was busy"  # ends the source of costs that are measured only in part
 
 # A listed value stays if a measurement is within this factor of it. A core's rates repeat to a percent. Those of memory
 # vary with the neighbors' load, and those of threads with the cores that the system happens to give them.
@@ -42,6 +43,10 @@ class MeasuredCosts:
 
     def applied_to(self, target: Target) -> Target:
         return replace(target, l1=self.l1, l2=self.l2, l3=self.l3, costs=self.costs)
+
+    @property
+    def is_partial(self) -> bool:
+        return self.costs.source.endswith(WHILE_BUSY)
 
     @property
     def numbers(self) -> dict[str, float]:

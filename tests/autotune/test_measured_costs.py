@@ -12,6 +12,7 @@ from tensmith import autotune
 from tensmith.autotune.baseline import is_kept, measure_machine
 from tensmith.autotune.significance import Ratio
 from tensmith.bench import rounds
+from tensmith.autotune.known import KnownRecords
 from tensmith.cli import main
 from tensmith.dispatch import log
 from tensmith.dispatch.records import Machine, Verdict
@@ -75,8 +76,10 @@ def test_the_probes_correct_a_description_that_no_machine_fits():
 def test_a_busy_machine_changes_only_the_rates_of_a_core(share, launch_cycles, monkeypatch):
     monkeypatch.setattr(CostProbes, "measure", lambda *_: replace(TARGET.costs, launch_cycles=60_000, multipliers=8))
     monkeypatch.setattr(CostProbes, "_share_of_cores", lambda _: share)
-    costs = measure_machine(autotune.LocalRunner(), TARGET, 5).costs
-    assert (costs.launch_cycles, costs.multipliers) == (launch_cycles, 8)
+    found = measure_machine(autotune.LocalRunner(), TARGET, 5)
+    assert (found.costs.launch_cycles, found.costs.multipliers) == (launch_cycles, 8)
+    known = KnownRecords([replace(verdict_on(twin_layers(), True), measured_costs=found)], False)
+    assert known.measured_costs(twin_layers(), WRONG) == (found if share > 0.9 else None)  # or it measures again
 
 
 @pytest.fixture
@@ -121,17 +124,8 @@ def test_costs_that_lose_are_logged_but_not_used(tune):
 
 def verdict_on(graph, uses_measured_costs, **machine):
     machine = replace(Machine.of(WRONG), **machine)
-    return Verdict(
-        "",
-        machine,
-        {},
-        (),
-        1,
-        1,
-        model=graph.imported,
-        measured_costs=MEASURED,
-        uses_measured_costs=uses_measured_costs,
-    )
+    verdict = Verdict("", machine, {}, (), 1, 1, model=graph.imported, measured_costs=MEASURED)
+    return replace(verdict, uses_measured_costs=uses_measured_costs)
 
 
 def test_other_models_take_the_costs_on_the_same_cpu_unless_their_own_verdict_did_without():

@@ -101,6 +101,16 @@ def test_error_feedback_and_the_bias_beat_rounding_to_the_nearest():
     assert abs(missed.mean(0)).mean() < 0.1 * missed.std()
 
 
+def test_rows_that_never_vary_calibrate():
+    """As a layer's do behind a bias, if the samples are zeros."""
+    weights, row, statistics = normal(64, 8), normal(64, seed=1), InputStatistics.empty(64, 64)
+    row[0], row[1] = row[0] + 1e5, row[1] * 1e4
+    for _ in range(16):
+        statistics.add(np.tile(row, (49, 1)))
+    codes, scales, factors, bias = quantize(weights[None], 64, 8, statistics)
+    assert error((row * factors) @ (codes[0] * scales[0]) + bias, row @ weights) < 1e-4
+
+
 def convolutions(size=12):
     with GraphBuilder() as builder:
         x = builder.input("x", ("batch", 96, size, size))

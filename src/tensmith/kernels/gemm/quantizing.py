@@ -18,6 +18,7 @@ from tensmith.sym import ceil_div
 _FEWEST_ROWS = 32  # that say anything of a channel's range
 _LEAST_SPREAD = 0.25  # of the mean one. A channel that the samples hardly stirred may be lively in other inputs
 _DAMPING = 0.01  # of the mean variance, besides what the number of rows calls for
+_LEAST_VARIANCE = 1e-8  # of the squared mean. Less than that may be nothing but the rounding of the sums
 _BATCH = 16  # weights of a column whose errors are passed on together, as a GEMM
 
 
@@ -113,7 +114,8 @@ def _feedback(inputs: InputStatistics, factors: Array) -> Array:
     """[blocks, block, block]: in each row, how much of each earlier weight's error that weight takes on."""
     block, wide = factors.shape[1], factors.astype(np.float64)
     covariance = inputs.covariance * wide[:, :, None] * wide[:, None]
-    variance = np.trace(covariance, axis1=1, axis2=2)[:, None, None] / block
+    least = _LEAST_VARIANCE * np.square(inputs.mean * wide).sum(1)
+    variance = np.maximum(np.trace(covariance, axis1=1, axis2=2), least)[:, None, None] / block
     unit = covariance / np.where(variance > 0, variance, np.inf)
     # Backwards, a Cholesky factor says what is left of each input after the later ones have explained their part.
     damped = np.nan_to_num(unit, posinf=0, neginf=0) + (_DAMPING + block / inputs.rows) * np.eye(block)

@@ -84,6 +84,13 @@ def test_an_input_far_beyond_the_samples_is_not_clipped(factor):
     assert error(model(x), x @ weights) < 0.03
 
 
+@pytest.mark.parametrize("huge", [1e6, 3e38])
+def test_a_huge_value_in_a_sample_does_not_spoil_other_inputs(huge):
+    weights, samples, x = normal(128, 64), normal(8, 24, 128), normal(24, 128, seed=1)
+    samples[3, 5, 7] = huge
+    assert error(product(weights, precision="int8", samples=samples)(x), x @ weights) < 0.02
+
+
 def test_a_channel_that_the_samples_left_at_zero_may_come_alive():
     weights, samples, x = normal(128, 64), np.maximum(normal(8, 24, 128), 0), np.maximum(normal(24, 128, seed=1), 0)
     samples[..., :20] = 0

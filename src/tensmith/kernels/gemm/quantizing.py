@@ -7,7 +7,7 @@
 - The bias takes up the mean of the error that is left.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from tensmith.dispatch.calibration import Quantized
 from tensmith.dtypes import Array
 from tensmith.sym import ceil_div
 
-_FEWEST_ROWS = 32  # that say anything of a channel's range
+FEWEST_ROWS = 32  # that say anything of a channel's range
+_MOST_MEAN = 16  # the length of the mean row, over that of a usual one
 _LEAST_SPREAD = 0.25  # of the mean one. A channel that the samples hardly stirred may be lively in other inputs
 _DAMPING = 0.01  # of the mean variance, besides what the number of rows calls for
 _LEAST_VARIANCE = 1e-8  # of the squared mean. Less than that may be nothing but the rounding of the sums
@@ -30,6 +31,7 @@ class InputStatistics:
     sums: Array  # [blocks, block]
     products: Array  # [blocks, block, block]
     largest: Array  # [blocks, block], in size
+    lengths: list[float] = field(default_factory=list)  # of the rows that are not zero
 
     @classmethod
     def empty(cls, depth: int, block: int) -> "InputStatistics":
@@ -43,6 +45,14 @@ class InputStatistics:
         self.sums += x.sum(-1)
         self.products += x @ x.swapaxes(1, 2)
         np.maximum(self.largest, np.abs(x).max(-1, initial=0), out=self.largest)
+        self.lengths += filter(None, np.sqrt(np.square(x).sum((0, 1))).tolist())
+
+    @property
+    def is_telling(self) -> bool:
+        """Not if a few huge rows outweigh the rest, whose results the bias for those would drown."""
+        if self.rows < FEWEST_ROWS or not self.lengths:
+            return False
+        return bool(np.linalg.norm(self.mean) <= _MOST_MEAN * np.median(self.lengths))
 
     @property
     def mean(self) -> Array:
@@ -63,7 +73,7 @@ class InputStatistics:
 def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | None = None) -> Quantized:
     """`weights` are [taps, depth, columns]. The scale of a block that holds a NaN or an infinity is NaN."""
     taps, depth, columns = weights.shape
-    inputs = inputs if inputs and inputs.rows >= _FEWEST_ROWS else None
+    inputs = inputs if inputs and inputs.is_telling else None
     w = _in_blocks(weights.swapaxes(0, 1).reshape(depth, taps * columns), block)
     largest = np.abs(w).max(1)
     w = w if (is_finite := np.isfinite(largest)).all() else np.where(is_finite[:, None], w, 0)

@@ -91,6 +91,11 @@ def test_a_huge_value_in_a_sample_does_not_spoil_other_inputs(huge):
     assert error(product(weights, precision="int8", samples=samples)(x), x @ weights) < 0.02
 
 
+def test_samples_that_are_too_few_to_help_get_a_warning(caplog):
+    product(normal(128, 64), precision="int8", samples=[normal(24, 128), np.full((24, 128), np.nan, np.float32)])
+    assert "too few to calibrate with: no layer read more than 24 finite rows" in caplog.text
+
+
 def test_a_channel_that_the_samples_left_at_zero_may_come_alive():
     weights, samples, x = normal(128, 64), np.maximum(normal(8, 24, 128), 0), np.maximum(normal(24, 128, seed=1), 0)
     samples[..., :20] = 0

@@ -11,18 +11,21 @@ import numpy as np
 from tensmith.autotune.builds import Build
 from tensmith.dispatch.calibration import Calibration, key_of
 from tensmith.dispatch.context import holding
+from tensmith.dispatch.records import Machine
 from tensmith.dtypes import Array
 from tensmith.graph import Graph, Node
 from tensmith.kernels.conv.direct import ConvKernel
 from tensmith.kernels.gemm.matmul import MatmulKernel
 from tensmith.kernels.gemm.microkernels.int8 import Int8Microkernel, block_for
-from tensmith.kernels.gemm.quantizing import InputStatistics
+from tensmith.kernels.gemm.quantizing import FEWEST_ROWS, InputStatistics
+from tensmith.messages import counted, logger
 from tensmith.ops.products import Matmul
 from tensmith.ops.windows import Conv
 from tensmith.plan.planner import problem_of
 from tensmith.runtime.disposable import builds_again
 from tensmith.runtime.executable import Feeds
 from tensmith.target import Target, get_target
+from tensmith.target.description import INT8
 
 _MOST_ROWS = 512  # of a layer's input, from each sample
 
@@ -40,6 +43,9 @@ def calibrate(graph: Graph, target: Target, samples: Sequence[Feeds], seconds: f
     rng = np.random.default_rng(0)
     for node, x in _layer_inputs(graph, list(layers), samples, seconds):
         statistics[keys[node]].add(_some_rows(np.moveaxis(x, 1, -1) if isinstance(node.op, Conv) else x, rng))
+    if (rows := max(x.rows for x in statistics.values())) < FEWEST_ROWS and Machine.of(target).precision == INT8:
+        problem = f"no layer read more than {counted(rows, 'finite row')} in them, and one needs {FEWEST_ROWS}"
+        logger.warning("the samples are too few to calibrate with: %s. Give more", problem)
     wanted = dict.fromkeys((keys[node], kind) for node, kinds in layers.items() for kind in kinds)
     return Calibration.of({f"{key}-{x.precision}": x.quantize(weights[key], statistics[key]) for key, x in wanted})
 

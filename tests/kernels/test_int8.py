@@ -123,6 +123,12 @@ def test_rows_that_never_vary_calibrate():
     assert error((row * factors) @ (codes[0] * scales[0]) + bias, row @ weights) < 1e-4
 
 
+@pytest.mark.parametrize("bits", [7, 8])
+def test_the_codes_of_subnormal_weights_stay_in_range(bits):
+    codes = quantize(np.full((1, 8, 1), 2.4e-43 * 2.0 ** (bits - 8), np.float32), 8, bits).codes
+    assert (codes == 2 ** (bits - 1) - 1).all()
+
+
 def convolutions(size=12):
     with GraphBuilder() as builder:
         x = builder.input("x", ("batch", 96, size, size))

@@ -82,6 +82,7 @@ def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | No
         balanced = w / factors[..., None]
         scales = np.abs(balanced).max(1) / np.float32(highest := 2 ** (bits - 1) - 1)
         balanced /= np.where(scales > 0, scales, 1)[:, None]
+        balanced.clip(-highest, highest, out=balanced)  # a subnormal scale is far from exact
         codes = _with_feedback(balanced, _feedback(inputs, factors), highest) if inputs else np.rint(balanced)
         bias = np.zeros(taps * columns)
         if inputs:

@@ -95,6 +95,15 @@ def test_a_sensitivity_is_the_error_of_a_build_with_that_layer_alone_lowered():
     assert len(set(sensitivities(untuned, narrow, SAMPLES[:1], 0).values())) == 2  # without the time, in groups
 
 
+@pytest.mark.parametrize(("shape", "sizes"), [((1, "n", 64), [1]), (("n", 64), [1, 64])])
+def test_a_precision_for_few_rows_is_an_option_whatever_the_other_sizes_are(shape, sizes):
+    with ts.GraphBuilder() as builder:
+        graph = builder.finish([ops.matmul(builder.input("x", shape), weights(64, 64))])
+    target = replace(TARGET, precisions=(FP32, "int8_weights"))
+    tasks = autotune.extract_from_program(graph, target=target, sizes=[{"n": n} for n in sizes])
+    assert graph_tuner(tasks, []).savings("int8_weights")
+
+
 def through_levels(x):
     return ops.dequantize(*ops.dynamic_quantize(x))
 

@@ -63,15 +63,15 @@ class GemmKernel(RegionKernel[O, C], OnMicrokernel[O, C]):
 
     @classmethod
     def alternatives(cls, problem: Problem[O]) -> list[Mapping[str, Knob]]:
-        """The plain microkernel always is one, and so is a lower precision, since that was asked for."""
-        configs: dict[Kind, Any] = {kind: cls.default_for(problem, kind) for kind in cls.microkernels(problem)}
+        """The plain microkernel always is one, and so is a lower precision that may gain, since it was asked for."""
+        kinds = (x for x in cls.microkernels(problem) if x.precision == cls.precision or x.may_gain(cls.gemm(problem)))
+        configs: dict[Kind, Any] = {kind: cls.default_for(problem, kind) for kind in kinds}
         limit = _WORTH_MEASURING * cls.cycles(problem, next(iter(configs.values())))
-
-        def is_worth_it(kind: Kind) -> bool:
-            is_lower = kind.precision != cls.precision
-            return kind.may_gain(cls.gemm(problem)) if is_lower else cls.cycles(problem, configs[kind]) <= limit
-
-        return [asdict(configs[kind]) for kind in filter(is_worth_it, configs)]
+        return [
+            asdict(config)
+            for kind, config in configs.items()
+            if kind.precision != cls.precision or cls.cycles(problem, config) <= limit
+        ]
 
     def quantized_packing(self) -> Callable[[Quantized], Array] | None:
         return self.micro.pack_quantized if self.precision in CALIBRATED else None

@@ -39,15 +39,19 @@ class _WeightsOnlyMicrokernel(Microkernel):
     @classmethod
     def accepts(cls, gemm: Gemm) -> bool:
         is_allowed = cls.precision in gemm.target.precisions and gemm.prepacked and gemm.one_matrix
-        return is_allowed and gemm.depth % _BLOCK == 0 and gemm.rows <= _MOST_ROWS
+        return is_allowed and gemm.depth % _BLOCK == 0
 
     @classmethod
     def may_be_default(cls, gemm: Gemm) -> bool:
         return False
 
     @classmethod
+    def may_gain(cls, gemm: Gemm) -> bool:
+        return gemm.rows <= _MOST_ROWS
+
+    @classmethod
     def step(cls, gemm: Gemm) -> Step:
-        work = 1 + _UNPACKING_OPERATIONS / gemm.rows
+        work = 1 + _UNPACKING_OPERATIONS / max(gemm.rows, 1)
         return Step(right_rows=2, spare_registers=4, multiplications=work, streaming=float32.bits / cls.bits)
 
     @classmethod

@@ -13,6 +13,7 @@ from tunable import ROWS, TARGET, WIDTH, graph_tuner, matmul_task, trial_of, twi
 import tensmith as ts
 from tensmith import autotune, compiler, ops
 from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
+from tensmith.autotune.baseline import Baseline
 from tensmith.autotune.builds import Build
 from tensmith.autotune.metrics import metric_for, relative_error
 from tensmith.autotune.plans.precisions import PrecisionSearch
@@ -195,6 +196,11 @@ def test_a_tolerance_picks_the_fastest_option_within_it():
     )
     picked = [verdict.within(tolerance).choices for tolerance in (0, 0.001, 0.019, 0.02, 0.29, 1)]
     assert picked == [{}, fine.choices, fine.choices, own.choices, own.choices, coarse.choices]
+
+
+def test_an_option_keeps_its_time_when_measured_costs_gained_too():
+    verdict = Baseline(None, ratio=0.8).included_in(Verdict("", None, {}, (), 4, 1, options=(Option(0.25, 0, 0, {}),)))
+    assert verdict.untuned_seconds * verdict.options[0].ratio == pytest.approx(verdict.tuned_seconds)
 
 
 def test_a_tuned_model_keeps_its_tolerance_and_only_a_build_that_asks_gets_it_again(tmp_path):

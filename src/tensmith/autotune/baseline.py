@@ -68,6 +68,7 @@ class Baseline:
             verdict,
             untuned_seconds=untuned,
             tuned_seconds=min(verdict.tuned_seconds, untuned),
+            options=tuple(replace(x, ratio=x.ratio * self.ratio) for x in verdict.options),
             noise=math.hypot(verdict.noise, self.noise),
             measured_costs=self.measured_costs,
             uses_measured_costs=self.uses_measured_costs,

@@ -329,6 +329,7 @@ def test_the_error_is_the_largest_difference_over_the_largest_output(got, expect
         ("top1", [1, 2, 3, 4], [1, 2, 3, 0], 0.25),
         (lambda got, expected: (got - expected).sum(), [3.0], [1.0], 2),
         (lambda *_: math.nan, [3.0], [1.0], math.inf),
+        (lambda *_: 1 - np.float32(1.0000001), [1.0], [1.0], 0),
     ],
 )
 def test_the_other_metrics(metric, got, expected, error):

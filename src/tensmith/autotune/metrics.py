@@ -16,6 +16,8 @@ from tensmith.errors import InputError
 
 Distance = Callable[[Array, Array], float]  # (got, expected)
 
+_ROUNDING = 1e-4  # by which a user's metric may fall below 0, as 1 less a cosine does
+
 
 def _of_finite_values(distance: Distance) -> Distance:
     """The shapes and what is not finite have to be the same in both. The rest is compared in float64."""
@@ -83,9 +85,9 @@ class Metric:
 
     def _checked(self, got: Array, expected: Array) -> float:
         error = self.distance(got, expected)
-        if not isinstance(error, Real | np.bool_) or error < 0:
+        if not isinstance(error, Real | np.bool_) or error < -_ROUNDING:
             raise InputError(f"the metric {self.name} must return a number from 0 up, not {error!r:.60}")
-        return math.inf if math.isnan(error) else float(error)
+        return math.inf if math.isnan(error) else max(0.0, float(error))
 
 
 L2 = Metric("l2", l2_error)

@@ -184,8 +184,10 @@ def test_the_log_and_the_file_beside_it_give_back_each_build_of_the_trade(tmp_pa
 
 
 def test_a_tolerance_that_nothing_meets_gives_fp32_and_says_so(caplog):
-    model = ts.tune(wide_layers(), 0.1, tolerance=1e-7, samples=SAMPLES, threads=2)
-    assert model.artifact.objects == ts.compile(wide_layers(), threads=2).artifact.objects
+    target = replace(TARGET, precisions=(FP32, "int16", "int8"))
+    tuning = autotune.tune_graph(wide_layers(), target, budget=0.1, tolerance=1e-7, samples=SAMPLES)
+    assert tuning.artifact.objects == ts.compile(wide_layers(), threads=2).artifact.objects
+    assert tuning.plan.calibration == tuning.verdict.calibration
     assert "no build in lower precision met the tolerance of 1e-07" in caplog.text
 
 

@@ -128,7 +128,8 @@ class Run:
             verdict = with_trade(verdict, self._check.accuracy(best), verifier.attempts)
         journal.conclude(verdict := self._baseline.included_in(verdict))
         gains, history = tuple(_gains(verifier, best, find_blocks(self._layers))), tuple(journal.history)
-        return Tuning(best.plan, best.artifact, verdict, tuple(journal.trials), gains, history, self._roof)
+        plan = replace(best.plan, calibration=verdict.calibration)  # which is the one that has a file
+        return Tuning(plan, best.artifact, verdict, tuple(journal.trials), gains, history, self._roof)
 
     @property
     def _to_check(self) -> Sequence[Tuner]:

@@ -22,6 +22,7 @@ from tensmith.autotune.sensitivity import sensitivities
 from tensmith.autotune.significance import Ruling
 from tensmith.cli import main
 from tensmith.dispatch import log
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.records import Accuracy, Option, Verdict
 from tensmith.dtypes import float32
 from tensmith.ops.weight_only import PackedMatmul, packed_matmul
@@ -249,6 +250,13 @@ def records_for(target, implementation):
     query = task.sites[0].query
     verdict = Verdict(query.graph, task.setting.machine, {query.place: choice}, ({},), 2, 1)
     return replace(trial_of(task, 0.5, rows=2), choice=choice), verdict
+
+
+def test_a_lost_calibration_keeps_no_record_out_of_a_log(tmp_path, caplog):
+    trial, verdict = records_for(MIXED, "matmul")
+    records = [trial, replace(verdict, calibration=Calibration("0" * 16, folder=tmp_path))]
+    log.append(tmp_path / "log", records)
+    assert log.merge(tmp_path / "log", tmp_path / "merged") == records and "cannot read" in caplog.text
 
 
 def test_records_apply_only_at_the_precision_that_they_were_tuned_for(tmp_path):

@@ -15,6 +15,7 @@ import xxhash
 
 from tensmith.dtypes import Array
 from tensmith.errors import RecordError
+from tensmith.messages import logger
 from tensmith.runtime.files import replacing
 
 
@@ -62,11 +63,16 @@ class Calibration:
         return _read(self.folder / self.file_name, self.digest) if self.held is None else self.held
 
     def store_in(self, folder: Path) -> None:
-        """One that is in memory replaces the file there, which may be damaged."""
-        if self.held is not None or not (folder / self.file_name).exists():
+        """One that is in memory replaces the file there, which may be damaged. A lost one holds up no record."""
+        if self.held is None and (folder / self.file_name).exists():
+            return
+        try:
             arrays = {f"{key}.{name}": x for key, layer in self._layers.items() for name, x in layer._asdict().items()}
-            with replacing(folder / self.file_name, RecordError) as file:
-                np.savez(file, allow_pickle=False, **arrays)
+        except RecordError as error:
+            logger.warning("%s", error)
+            return
+        with replacing(folder / self.file_name, RecordError) as file:
+            np.savez(file, allow_pickle=False, **arrays)
 
 
 def key_of(weights: Array) -> str:

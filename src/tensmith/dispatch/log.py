@@ -96,7 +96,7 @@ def append(path: File, new: Iterable[Record]) -> None:
 
 
 def _store_calibrations(found: Iterable[Record], log: Path) -> None:
-    """Before their verdicts, so that a log never names one that is not there."""
+    """Before their verdicts, so that a writer that is killed leaves no verdict without its file."""
     for calibration in {x.calibration for x in found if isinstance(x, Verdict) and x.calibration}:
         calibration.store_in(log.resolve().parent)
 

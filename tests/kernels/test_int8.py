@@ -1,6 +1,7 @@
 """What a user can rely on with `precision="int8"`, with samples and without."""
 
 import numpy as np
+import onnx_text
 import pytest
 from emulated import Program
 from native import HOST
@@ -144,6 +145,23 @@ def test_a_saved_model_carries_its_calibration_and_an_image_does_not_depend_on_i
     model.save(tmp_path / "model.tsm")
     np.testing.assert_array_equal(ts.load(tmp_path / "model.tsm")(x), model(x))
     np.testing.assert_array_equal(model(x[1:2]), model(x)[1:2])
+
+
+def test_builds_for_other_inputs_than_the_samples_have_do_without_them():
+    proto = onnx_text.model("(float[2] x, float s, float b) => (float[2] y) <float b = {1}> { y = Sum(x, s, b) }")
+    feeds, two = {"x": np.float32([1, 2]), "s": np.float32(3)}, np.float32(2)
+    session = ts.InferenceSession(proto.SerializeToString(), precision="int8", samples=feeds)
+    assert session.run(None, feeds | {"s": np.float32([3])})[0].tolist() == [5, 6]
+    assert session.run(None, feeds | {"b": two})[0].tolist() == [6, 7]
+
+
+def test_a_model_that_no_samples_can_suit_says_so_at_once():
+    summing = onnx_text.model("(float[2, 3] x, int64[1] axes) => (float[] y) { y = ReduceSum<keepdims = 0>(x, axes) }")
+    with pytest.raises(ts.UnsupportedError, match="cannot be calibrated"):
+        ts.compile(summing, precision="int8", samples={"x": normal(2, 3), "axes": np.int64([0])})
+    joining = onnx_text.model("(float[n, 3] past, float[m, 3] x) => (float[k, 3] y) { y = Concat<axis = 0>(past, x) }")
+    with pytest.raises(ts.InputError, match="cannot be calibrated"):
+        ts.StatefulModel(joining, {"y": "past"}, precision="int8", samples={"past": normal(2, 3), "x": normal(1, 3)})
 
 
 def test_a_library_for_arm_is_calibrated_here(tmp_path):

@@ -48,9 +48,11 @@ def build_model(
         if isinstance(model, Graph) or not sources.is_onnx(model):
             compiled = build(sources.load_graph(model, shapes))
         else:
-            from tensmith.api.specialize import compile_onnx  # loads onnx, which is slow
+            from tensmith.api.specialize import SpecializingModel, compile_onnx  # loads onnx, which is slow
 
             compiled = compile_onnx(model, shapes, build, machine, threads)
+            if calibrate and isinstance(compiled, SpecializingModel):
+                raise compiled.cause.refusing("a model that is compiled anew for its inputs cannot be calibrated")
     if type(compiled) is Model:  # any other has built nothing yet
         free_graphs(compiled.artifact.weights.size + sum(map(len, compiled.artifact.shared)))
     return compiled
@@ -61,14 +63,15 @@ class _Calibrator:
     """A model's later builds are for other shapes, which the samples may not suit. They reuse what the first found."""
 
     target: Target
-    samples: Samples
+    samples: Samples | None  # until they have been used
     found: Calibration | None = None
 
     def __call__(self, graph: Graph) -> Calibration | None:
         from tensmith.autotune.calibrating import calibrate  # loads the tuner
         from tensmith.autotune.samples import sample_feeds
 
-        if self.found is None:
+        if self.samples is not None:
             progress.report("calibrating")
             self.found = calibrate(graph, self.target, sample_feeds(self.samples, graph.input_specs))
+            self.samples = None
         return self.found

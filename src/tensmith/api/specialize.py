@@ -65,7 +65,7 @@ class SpecializingModel(Model):
     ) -> None:
         """`file` is a private one."""
         self._file = file
-        self._shapes, self._build, self._cause = dict(shapes), build, cause
+        self._shapes, self._build, self.cause = dict(shapes), build, cause
         self._by_value, self._by_shape = cause.values, cause.shapes
         self._cases: dict[Hashable, Model] = {}
         self._latest: tuple[_Case, _Case, Model] | None = None
@@ -77,7 +77,7 @@ class SpecializingModel(Model):
 
     @property
     def artifact(self) -> Artifact:  # type: ignore[override]
-        raise self._cause.refusing("this model is compiled anew for its inputs, so it has no one build")
+        raise self.cause.refusing("this model is compiled anew for its inputs, so it has no one build")
 
     def run(self, inputs: Feeds, out: checks.Out | None = None, stop: Stop | None = None) -> list[Array]:
         if (model := self._latest_for(inputs)) is not None:

@@ -32,6 +32,8 @@ def compile_tied(
     if last_logits:
         graph = _with_last_position(graph, _logits_of(graph, pairs))
     graph, ties = grow_in_place(graph, pairs)
+    if options.get("samples") is not None and graph.input_specs != ties.inputs:
+        raise InputError("a model whose tied inputs grow in place cannot be calibrated: use int8 without samples")
     model = compile(graph, **options)
     del graph
     free_graphs(model.artifact.weights.size)

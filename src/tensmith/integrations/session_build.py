@@ -32,7 +32,8 @@ def build_for_session(
 
 
 def with_overrides(source: OnnxSource, model: Model, chosen: SessionOptions, options: Mapping[str, Any]) -> Overrides:
-    return Overrides(file := read_onnx(source), model, _compiler_for(file, chosen, options))
+    """A build for overrides is not calibrated, since the samples lack its further inputs."""
+    return Overrides(file := read_onnx(source), model, _compiler_for(file, chosen, {**options, "samples": None}))
 
 
 def _compiler_for(file: OnnxFile, chosen: SessionOptions, options: Mapping[str, Any]) -> Callable[[OnnxFile], Model]:

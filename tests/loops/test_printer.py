@@ -46,3 +46,10 @@ def test_shared_and_deep_expressions_stay_short():
     text = format_function(B.trace("f", {"x": pointer}, body))
     assert ast.parse(text).body[0].name == "f"
     assert max(map(len, text.splitlines())) <= 120
+
+
+def test_a_broadcast_differs_from_a_load():
+    def body(x):
+        B.Pointer(x, float32).store(B.Pointer(x, float32, 5).broadcast(4))
+
+    assert "float32x4 = broadcast(x[5])" in format_function(B.trace("f", {"x": pointer}, body))

@@ -72,6 +72,8 @@ class _Printer:
 
     def _statement(self, statement: ir.Statement) -> None:
         match statement:
+            case ir.Load(result, place, broadcast=True):
+                self._line(f"{result.name}: {_type(result)} = broadcast({self._place(place)})")
             case ir.Load(result, place, mask, spread):
                 self._line(f"{result.name}: {_type(result)} = {self._place(place, mask=mask, spread=spread)}")
             case ir.Store(place, value, mask, spread):

@@ -1,4 +1,4 @@
-"""Runs a model on samples to see what its layers read, and rounds their weights to int8 to suit that."""
+"""Runs a model on samples to see what its layers read, and rounds their weights to 8 or 7 bits to suit that."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tensmith.dispatch.calibration import key_of
 from tensmith.errors import InputError
+from tensmith.messages import counted
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.runtime.checks import as_inputs, check_names, check_shapes
 from tensmith.runtime.executable import Feeds
@@ -57,7 +58,7 @@ def _unstacked(sample: Any, specs: Sequence[TensorSpec]) -> list[Feeds]:
     if not isinstance(sample, Mapping):
         arrays = sample if isinstance(sample, tuple | list) else [sample]
         if len(arrays) != len(specs):
-            raise InputError(f"a sample has {len(arrays)} inputs, but the model takes {len(specs)}")
+            raise InputError(f"a sample has {counted(len(arrays), 'input')}, but the model takes {len(specs)}")
         sample = {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
     check_names(specs, sample)
     counts = {len(x) if getattr(x := sample[spec.name], "ndim", 0) == len(spec.shape) + 1 else None for spec in specs}

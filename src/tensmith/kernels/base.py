@@ -269,7 +269,7 @@ class Kernel(Generic[O, C]):
         return {}
 
     def quantized_packing(self) -> Callable[[Quantized], Array] | None:
-        """If it rounds its second input to int8: how to pack that where samples have helped to round it."""
+        """If it rounds its second input to 8 or 7 bits: how to pack that where samples have helped to round it."""
         return None
 
     def packing_key(self) -> Hashable:

@@ -173,7 +173,7 @@ class Microkernel:
         return np.moveaxis(split, [-2, -5, -6, -4, -1, -3], range(-6, 0))
 
     def pack_quantized(self, weights: Quantized) -> Array:
-        """In place of `pack`, for one whose precision is int8, where samples have helped to round the weights."""
+        """In place of `pack`, for a `CALIBRATED` precision, where samples have helped to round the weights."""
         raise NotImplementedError
 
     def finish_packing(self, packed: Pointer, columns: Dim) -> None:

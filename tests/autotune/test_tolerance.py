@@ -13,6 +13,7 @@ from tunable import ROWS, TARGET, WIDTH, graph_tuner, matmul_task, trial_of, twi
 import tensmith as ts
 from tensmith import autotune, compiler, ops
 from tensmith.autotune.accuracy import SameOutputs, WithinTolerance
+from tensmith.autotune.baseline import Baseline
 from tensmith.autotune.builds import Build
 from tensmith.autotune.metrics import metric_for, relative_error
 from tensmith.autotune.plans.precisions import PrecisionSearch
@@ -21,6 +22,7 @@ from tensmith.autotune.sensitivity import sensitivities
 from tensmith.autotune.significance import Ruling
 from tensmith.cli import main
 from tensmith.dispatch import log
+from tensmith.dispatch.calibration import Calibration
 from tensmith.dispatch.records import Accuracy, Option, Verdict
 from tensmith.dtypes import float32
 from tensmith.ops.weight_only import PackedMatmul, packed_matmul
@@ -93,6 +95,15 @@ def test_a_sensitivity_is_the_error_of_a_build_with_that_layer_alone_lowered():
         (alone,) = untuned.with_choices({place: choice}).run(SAMPLES[0])
         assert found[place] ** 0.5 == pytest.approx(np.linalg.norm(alone - exact) / np.linalg.norm(exact), rel=0.2)
     assert len(set(sensitivities(untuned, narrow, SAMPLES[:1], 0).values())) == 2  # without the time, in groups
+
+
+@pytest.mark.parametrize(("shape", "sizes"), [((1, "n", 64), [1]), (("n", 64), [1, 64])])
+def test_a_precision_for_few_rows_is_an_option_whatever_the_other_sizes_are(shape, sizes):
+    with ts.GraphBuilder() as builder:
+        graph = builder.finish([ops.matmul(builder.input("x", shape), weights(64, 64))])
+    target = replace(TARGET, precisions=(FP32, "int8_weights"))
+    tasks = autotune.extract_from_program(graph, target=target, sizes=[{"n": n} for n in sizes])
+    assert graph_tuner(tasks, []).savings("int8_weights")
 
 
 def through_levels(x):
@@ -174,8 +185,10 @@ def test_the_log_and_the_file_beside_it_give_back_each_build_of_the_trade(tmp_pa
 
 
 def test_a_tolerance_that_nothing_meets_gives_fp32_and_says_so(caplog):
-    model = ts.tune(wide_layers(), 0.1, tolerance=1e-7, samples=SAMPLES, threads=2)
-    assert model.artifact.objects == ts.compile(wide_layers(), threads=2).artifact.objects
+    target = replace(TARGET, precisions=(FP32, "int16", "int8"))
+    tuning = autotune.tune_graph(wide_layers(), target, budget=0.1, tolerance=1e-7, samples=SAMPLES)
+    assert tuning.artifact.objects == ts.compile(wide_layers(), threads=2).artifact.objects
+    assert tuning.plan.calibration == tuning.verdict.calibration
     assert "no build in lower precision met the tolerance of 1e-07" in caplog.text
 
 
@@ -186,6 +199,11 @@ def test_a_tolerance_picks_the_fastest_option_within_it():
     )
     picked = [verdict.within(tolerance).choices for tolerance in (0, 0.001, 0.019, 0.02, 0.29, 1)]
     assert picked == [{}, fine.choices, fine.choices, own.choices, own.choices, coarse.choices]
+
+
+def test_an_option_keeps_its_time_when_measured_costs_gained_too():
+    verdict = Baseline(None, ratio=0.8).included_in(Verdict("", None, {}, (), 4, 1, options=(Option(0.25, 0, 0, {}),)))
+    assert verdict.untuned_seconds * verdict.options[0].ratio == pytest.approx(verdict.tuned_seconds)
 
 
 def test_a_tuned_model_keeps_its_tolerance_and_only_a_build_that_asks_gets_it_again(tmp_path):
@@ -232,6 +250,13 @@ def records_for(target, implementation):
     query = task.sites[0].query
     verdict = Verdict(query.graph, task.setting.machine, {query.place: choice}, ({},), 2, 1)
     return replace(trial_of(task, 0.5, rows=2), choice=choice), verdict
+
+
+def test_a_lost_calibration_keeps_no_record_out_of_a_log(tmp_path, caplog):
+    trial, verdict = records_for(MIXED, "matmul")
+    records = [trial, replace(verdict, calibration=Calibration("0" * 16, folder=tmp_path))]
+    log.append(tmp_path / "log", records)
+    assert log.merge(tmp_path / "log", tmp_path / "merged") == records and "cannot read" in caplog.text
 
 
 def test_records_apply_only_at_the_precision_that_they_were_tuned_for(tmp_path):
@@ -314,6 +339,7 @@ def test_the_error_is_the_largest_difference_over_the_largest_output(got, expect
         ("top1", [1, 2, 3, 4], [1, 2, 3, 0], 0.25),
         (lambda got, expected: (got - expected).sum(), [3.0], [1.0], 2),
         (lambda *_: math.nan, [3.0], [1.0], math.inf),
+        (lambda *_: 1 - np.float32(1.0000001), [1.0], [1.0], 0),
     ],
 )
 def test_the_other_metrics(metric, got, expected, error):

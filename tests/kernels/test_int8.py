@@ -1,6 +1,7 @@
 """What a user can rely on with `precision="int8"`, with samples and without."""
 
 import numpy as np
+import onnx_text
 import pytest
 from emulated import Program
 from native import HOST
@@ -84,6 +85,18 @@ def test_an_input_far_beyond_the_samples_is_not_clipped(factor):
     assert error(model(x), x @ weights) < 0.03
 
 
+@pytest.mark.parametrize("huge", [1e6, 3e38])
+def test_a_huge_value_in_a_sample_does_not_spoil_other_inputs(huge):
+    weights, samples, x = normal(128, 64), normal(8, 24, 128), normal(24, 128, seed=1)
+    samples[3, 5, 7] = huge
+    assert error(product(weights, precision="int8", samples=samples)(x), x @ weights) < 0.02
+
+
+def test_samples_that_are_too_few_to_help_get_a_warning(caplog):
+    product(normal(128, 64), precision="int8", samples=[normal(24, 128), np.full((24, 128), np.nan, np.float32)])
+    assert "too few to calibrate with: no layer read more than 24 finite rows" in caplog.text
+
+
 def test_a_channel_that_the_samples_left_at_zero_may_come_alive():
     weights, samples, x = normal(128, 64), np.maximum(normal(8, 24, 128), 0), np.maximum(normal(24, 128, seed=1), 0)
     samples[..., :20] = 0
@@ -101,6 +114,22 @@ def test_error_feedback_and_the_bias_beat_rounding_to_the_nearest():
     assert abs(missed.mean(0)).mean() < 0.1 * missed.std()
 
 
+def test_rows_that_never_vary_calibrate():
+    """As a layer's do behind a bias, if the samples are zeros."""
+    weights, row, statistics = normal(64, 8), normal(64, seed=1), InputStatistics.empty(64, 64)
+    row[0], row[1] = row[0] + 1e5, row[1] * 1e4
+    for _ in range(16):
+        statistics.add(np.tile(row, (49, 1)))
+    codes, scales, factors, bias = quantize(weights[None], 64, 8, statistics)
+    assert error((row * factors) @ (codes[0] * scales[0]) + bias, row @ weights) < 1e-4
+
+
+@pytest.mark.parametrize("bits", [7, 8])
+def test_the_codes_of_subnormal_weights_stay_in_range(bits):
+    codes = quantize(np.full((1, 8, 1), 2.4e-43 * 2.0 ** (bits - 8), np.float32), 8, bits).codes
+    assert (codes == 2 ** (bits - 1) - 1).all()
+
+
 def convolutions(size=12):
     with GraphBuilder() as builder:
         x = builder.input("x", ("batch", 96, size, size))
@@ -116,6 +145,23 @@ def test_a_saved_model_carries_its_calibration_and_an_image_does_not_depend_on_i
     model.save(tmp_path / "model.tsm")
     np.testing.assert_array_equal(ts.load(tmp_path / "model.tsm")(x), model(x))
     np.testing.assert_array_equal(model(x[1:2]), model(x)[1:2])
+
+
+def test_builds_for_other_inputs_than_the_samples_have_do_without_them():
+    proto = onnx_text.model("(float[2] x, float s, float b) => (float[2] y) <float b = {1}> { y = Sum(x, s, b) }")
+    feeds, two = {"x": np.float32([1, 2]), "s": np.float32(3)}, np.float32(2)
+    session = ts.InferenceSession(proto.SerializeToString(), precision="int8", samples=feeds)
+    assert session.run(None, feeds | {"s": np.float32([3])})[0].tolist() == [5, 6]
+    assert session.run(None, feeds | {"b": two})[0].tolist() == [6, 7]
+
+
+def test_a_model_that_no_samples_can_suit_says_so_at_once():
+    summing = onnx_text.model("(float[2, 3] x, int64[1] axes) => (float[] y) { y = ReduceSum<keepdims = 0>(x, axes) }")
+    with pytest.raises(ts.UnsupportedError, match="cannot be calibrated"):
+        ts.compile(summing, precision="int8", samples={"x": normal(2, 3), "axes": np.int64([0])})
+    joining = onnx_text.model("(float[n, 3] past, float[m, 3] x) => (float[k, 3] y) { y = Concat<axis = 0>(past, x) }")
+    with pytest.raises(ts.InputError, match="cannot be calibrated"):
+        ts.StatefulModel(joining, {"y": "past"}, precision="int8", samples={"past": normal(2, 3), "x": normal(1, 3)})
 
 
 def test_a_library_for_arm_is_calibrated_here(tmp_path):

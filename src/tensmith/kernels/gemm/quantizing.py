@@ -7,7 +7,7 @@
 - The bias takes up the mean of the error that is left.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from tensmith.dispatch.calibration import Quantized
 from tensmith.dtypes import Array
 from tensmith.sym import ceil_div
 
-_FEWEST_ROWS = 32  # that say anything of a channel's range
+FEWEST_ROWS = 32  # that say anything of a channel's range
+_MOST_MEAN = 16  # the length of the mean row, over that of a usual one
 _LEAST_SPREAD = 0.25  # of the mean one. A channel that the samples hardly stirred may be lively in other inputs
 _DAMPING = 0.01  # of the mean variance, besides what the number of rows calls for
+_LEAST_VARIANCE = 1e-8  # of the squared mean. Less than that may be nothing but the rounding of the sums
 _BATCH = 16  # weights of a column whose errors are passed on together, as a GEMM
 
 
@@ -29,6 +31,7 @@ class InputStatistics:
     sums: Array  # [blocks, block]
     products: Array  # [blocks, block, block]
     largest: Array  # [blocks, block], in size
+    lengths: list[float] = field(default_factory=list)  # of the rows that are not zero
 
     @classmethod
     def empty(cls, depth: int, block: int) -> "InputStatistics":
@@ -42,6 +45,14 @@ class InputStatistics:
         self.sums += x.sum(-1)
         self.products += x @ x.swapaxes(1, 2)
         np.maximum(self.largest, np.abs(x).max(-1, initial=0), out=self.largest)
+        self.lengths += filter(None, np.sqrt(np.square(x).sum((0, 1))).tolist())
+
+    @property
+    def is_telling(self) -> bool:
+        """Not if a few huge rows outweigh the rest, whose results the bias for those would drown."""
+        if self.rows < FEWEST_ROWS or not self.lengths:
+            return False
+        return bool(np.linalg.norm(self.mean) <= _MOST_MEAN * np.median(self.lengths))
 
     @property
     def mean(self) -> Array:
@@ -62,7 +73,7 @@ class InputStatistics:
 def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | None = None) -> Quantized:
     """`weights` are [taps, depth, columns]. The scale of a block that holds a NaN or an infinity is NaN."""
     taps, depth, columns = weights.shape
-    inputs = inputs if inputs and inputs.rows >= _FEWEST_ROWS else None
+    inputs = inputs if inputs and inputs.is_telling else None
     w = _in_blocks(weights.swapaxes(0, 1).reshape(depth, taps * columns), block)
     largest = np.abs(w).max(1)
     w = w if (is_finite := np.isfinite(largest)).all() else np.where(is_finite[:, None], w, 0)
@@ -71,6 +82,7 @@ def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | No
         balanced = w / factors[..., None]
         scales = np.abs(balanced).max(1) / np.float32(highest := 2 ** (bits - 1) - 1)
         balanced /= np.where(scales > 0, scales, 1)[:, None]
+        balanced.clip(-highest, highest, out=balanced)  # a subnormal scale is far from exact
         codes = _with_feedback(balanced, _feedback(inputs, factors), highest) if inputs else np.rint(balanced)
         bias = np.zeros(taps * columns)
         if inputs:
@@ -113,7 +125,8 @@ def _feedback(inputs: InputStatistics, factors: Array) -> Array:
     """[blocks, block, block]: in each row, how much of each earlier weight's error that weight takes on."""
     block, wide = factors.shape[1], factors.astype(np.float64)
     covariance = inputs.covariance * wide[:, :, None] * wide[:, None]
-    variance = np.trace(covariance, axis1=1, axis2=2)[:, None, None] / block
+    least = _LEAST_VARIANCE * np.square(inputs.mean * wide).sum(1)
+    variance = np.maximum(np.trace(covariance, axis1=1, axis2=2), least)[:, None, None] / block
     unit = covariance / np.where(variance > 0, variance, np.inf)
     # Backwards, a Cholesky factor says what is left of each input after the later ones have explained their part.
     damped = np.nan_to_num(unit, posinf=0, neginf=0) + (_DAMPING + block / inputs.rows) * np.eye(block)

@@ -78,8 +78,8 @@ def test_samples_cut_the_error_on_other_inputs():
     assert error(calibrated(x), x @ weights) < min(0.012, error(plain(x), x @ weights) / 3)
 
 
-@pytest.mark.parametrize("factor", [30, -1e6])
-def test_an_input_far_beyond_the_samples_is_not_clipped(factor):
+@pytest.mark.parametrize("factor", [30, -1e6, 1e-6])
+def test_an_input_far_larger_or_smaller_than_the_samples_keeps_its_accuracy(factor):
     weights, x = uneven_weights(), factor * uneven_rows(50)
     model = product(weights, precision="int8", samples=list(map(uneven_rows, range(4))))
     assert error(model(x), x @ weights) < 0.03
@@ -103,15 +103,15 @@ def test_a_channel_that_the_samples_left_at_zero_may_come_alive():
     assert error(product(weights, precision="int8", samples=samples)(x), x @ weights) < 0.02
 
 
-def test_error_feedback_and_the_bias_beat_rounding_to_the_nearest():
+def test_error_feedback_beats_rounding_to_the_nearest_and_leaves_no_bias():
     weights, x = normal(300, 64), np.concatenate([uneven_rows(seed) for seed in range(60)])
     (statistics := InputStatistics.empty(300, 160)).add(x[:1000])
-    codes, scales, factors, bias = quantize(weights[None], 160, 8, statistics)
+    codes, scales, factors = quantize(weights[None], 160, 8, statistics)
     steps, seen = np.repeat(scales[0], 160, 0)[:300], x[1000:] * factors
     nearest = np.rint(weights / factors[:, None] / steps) * steps
-    missed = seen @ (codes[0] * steps) + bias - x[1000:] @ weights
+    missed = seen @ (codes[0] * steps) - x[1000:] @ weights
     assert np.linalg.norm(missed) < 0.8 * np.linalg.norm(seen @ (nearest - weights / factors[:, None]))
-    assert abs(missed.mean(0)).mean() < 0.1 * missed.std()
+    assert abs(missed.mean(0)).mean() < 0.2 * abs((seen @ nearest - x[1000:] @ weights).mean(0)).mean()
 
 
 def test_rows_that_never_vary_calibrate():
@@ -120,8 +120,8 @@ def test_rows_that_never_vary_calibrate():
     row[0], row[1] = row[0] + 1e5, row[1] * 1e4
     for _ in range(16):
         statistics.add(np.tile(row, (49, 1)))
-    codes, scales, factors, bias = quantize(weights[None], 64, 8, statistics)
-    assert error((row * factors) @ (codes[0] * scales[0]) + bias, row @ weights) < 1e-4
+    codes, scales, factors = quantize(weights[None], 64, 8, statistics)
+    assert error((row * factors) @ (codes[0] * scales[0]), row @ weights) < 2e-3
 
 
 @pytest.mark.parametrize("bits", [7, 8])

@@ -20,12 +20,11 @@ from tensmith.runtime.files import replacing
 
 
 class Quantized(NamedTuple):
-    """A layer's `x @ weights` is close to `(x * factors) @ (codes * scales) + bias`."""
+    """A layer's `x @ weights` is close to `(x * factors) @ (codes * scales)`."""
 
     codes: Array  # int8 [taps, depth, columns]
     scales: Array  # [taps, blocks of the depth, columns]
     factors: Array  # [depth]; none is above 1
-    bias: Array  # [columns]
 
 
 Layers = Mapping[str, Quantized]  # by the `key_of` their float weights and their precision, with a hyphen between

@@ -4,7 +4,8 @@
   for all (SmoothQuant).
 - Error feedback has later weights make up for the rounding of earlier ones, as far as their inputs are correlated
   (GPTQ). It works within each block of the sum, which keeps its cost linear in the number of weights.
-- The bias takes up the mean of the error that is left.
+  The inputs' mean counts as a correlation, so that also cancels the bias of the rounding. Adding a constant would do so
+  too, but would drown an input that is much smaller than the samples.
 """
 
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ FEWEST_ROWS = 32  # that say anything of a channel's range
 _MOST_MEAN = 16  # the length of the mean row, over that of a usual one
 _LEAST_SPREAD = 0.25  # of the mean one. A channel that the samples hardly stirred may be lively in other inputs
 _DAMPING = 0.01  # of the mean variance, besides what the number of rows calls for
-_LEAST_VARIANCE = 1e-8  # of the squared mean. Less than that may be nothing but the rounding of the sums
+_LEAST_VARIANCE = 0.05  # of the squared mean, since other inputs vary even where the samples do not
 _BATCH = 16  # weights of a column whose errors are passed on together, as a GEMM
 
 
@@ -49,7 +50,7 @@ class InputStatistics:
 
     @property
     def is_telling(self) -> bool:
-        """Not if a few huge rows outweigh the rest, whose results the bias for those would drown."""
+        """Not if a few huge rows outweigh the rest, since the rest would then be rounded worse."""
         if self.rows < FEWEST_ROWS or not self.lengths:
             return False
         return bool(np.linalg.norm(self.mean) <= _MOST_MEAN * np.median(self.lengths))
@@ -57,11 +58,6 @@ class InputStatistics:
     @property
     def mean(self) -> Array:
         return self.sums / self.rows
-
-    @property
-    def covariance(self) -> Array:
-        covariance: Array = self.products / self.rows - self.mean[:, :, None] * self.mean[:, None]
-        return covariance
 
     @property
     def spread(self) -> Array:
@@ -84,15 +80,10 @@ def quantize(weights: Array, block: int, bits: int, inputs: InputStatistics | No
         balanced /= np.where(scales > 0, scales, 1)[:, None]
         balanced.clip(-highest, highest, out=balanced)  # a subnormal scale is far from exact
         codes = _with_feedback(balanced, _feedback(inputs, factors), highest) if inputs else np.rint(balanced)
-        bias = np.zeros(taps * columns)
-        if inputs:
-            rounded = (inputs.mean * factors).astype(np.float32)[:, None] @ codes * scales[:, None]
-            bias = (inputs.mean.astype(np.float32)[:, None] @ w - rounded).sum((0, 1))
         return Quantized(
             codes.astype(np.int8).reshape(-1, taps, columns)[:depth].swapaxes(0, 1),
             np.where(is_finite, scales, np.float32(np.nan)).reshape(-1, taps, columns).swapaxes(0, 1),
             factors.ravel()[:depth],
-            bias.reshape(taps, columns).sum(0).astype(np.float32),
         )
 
 
@@ -124,10 +115,12 @@ def _factors(w: Array, depth: int, inputs: InputStatistics | None) -> Array:
 def _feedback(inputs: InputStatistics, factors: Array) -> Array:
     """[blocks, block, block]: in each row, how much of each earlier weight's error that weight takes on."""
     block, wide = factors.shape[1], factors.astype(np.float64)
-    covariance = inputs.covariance * wide[:, :, None] * wide[:, None]
-    least = _LEAST_VARIANCE * np.square(inputs.mean * wide).sum(1)
-    variance = np.maximum(np.trace(covariance, axis1=1, axis2=2), least)[:, None, None] / block
-    unit = covariance / np.where(variance > 0, variance, np.inf)
+    moments = inputs.products / inputs.rows * wide[:, :, None] * wide[:, None]
+    of_mean = np.square(inputs.mean * wide).sum(1)
+    variance = (
+        np.maximum(np.trace(moments, axis1=1, axis2=2) - of_mean, _LEAST_VARIANCE * of_mean)[:, None, None] / block
+    )
+    unit = moments / np.where(variance > 0, variance, np.inf)
     # Backwards, a Cholesky factor says what is left of each input after the later ones have explained their part.
     damped = np.nan_to_num(unit, posinf=0, neginf=0) + (_DAMPING + block / inputs.rows) * np.eye(block)
     upper = np.linalg.cholesky(damped[:, ::-1, ::-1])[:, ::-1, ::-1]

@@ -37,7 +37,7 @@ from tensmith.target import CACHE_LINE, Dot, Target
 
 _LONGEST_BLOCK = 256  # stored calibrations count on it
 _WORD = 4  # bytes, and terms in a step of the sum
-_SCALE, _WEIGHT_SUM, _BIAS, _PRODUCTS = range(4)  # the words after each block of a column
+_SCALE, _WEIGHT_SUM, _PRODUCTS = range(3)  # the words after each block of a column
 _STEP, _START, _ROW_PRODUCTS = range(3)  # and those for each block of a row, which follow the row
 _SPARE_STEPS = 1.1  # so many fewer than there are codes cover a block's range, since its zero point is rounded too
 _TINY = 1e-36  # a step whose inverse is finite
@@ -66,7 +66,7 @@ class Int8Microkernel(RoundingMicrokernel):
 
     bits: ClassVar[int] = 8
     row_words: ClassVar[int] = _START + 1
-    column_words: ClassVar[int] = _BIAS + 1
+    column_words: ClassVar[int] = _WEIGHT_SUM + 1
 
     def __init__(self, target: Target, dot: Dot, rows: int, vectors: int, depth: Dim, block: int, unroll: int) -> None:
         super().__init__(target, dot, rows, vectors, depth, _LONGEST_BLOCK, unroll)
@@ -105,11 +105,10 @@ class Int8Microkernel(RoundingMicrokernel):
 
     def _trailers(self, codes: Array, weights: Quantized) -> Array:
         """[panels, blocks, taps, steps, width, 4] -> [panels, blocks, taps, words, width]"""
-        outer, scales = codes.shape[:3], weights.scales.swapaxes(0, 1).reshape(-1, len(weights.bias))
+        outer, scales = codes.shape[:3], weights.scales.swapaxes(0, 1).reshape(-1, weights.codes.shape[-1])
         words = np.zeros((*outer, self.column_words, self.width), np.float32)
         words[..., _SCALE, :] = in_panels(scales, self.width).reshape(*outer, self.width)
         words[..., _WEIGHT_SUM, :] = _column_sums(codes) * words[..., _SCALE, :]
-        words[:, :1, 0, _BIAS] = in_panels(weights.bias[None], self.width)
         return words
 
     @property
@@ -153,9 +152,9 @@ class Int8Microkernel(RoundingMicrokernel):
         columns = [(weights + self.block * self.width).of(float32) + n * self.lanes for n in range(len(tile.sums[0]))]
         yield (part := self._tile(of_rows, columns))
         for n, first in enumerate(columns):
-            scale, weight_sum, bias = ((first + i * self.width).load(self.lanes) for i in (_SCALE, _WEIGHT_SUM, _BIAS))
+            scale, weight_sum = ((first + i * self.width).load(self.lanes) for i in (_SCALE, _WEIGHT_SUM))
             for words, sums, totals in zip(of_rows, part.sums, tile.sums, strict=True):
-                rest = e.fma(words[_START], weight_sum, totals[n].get() + bias)
+                rest = e.fma(words[_START], weight_sum, totals[n].get())
                 totals[n].set(e.fma(e.cast(sums[n].get(), float32) * scale, words[_STEP], rest))
 
     def _tile(self, rows: Sequence[Pointer], columns: Sequence[Pointer]) -> Tile:

@@ -10,9 +10,9 @@ from tunable import TARGET, twin_layers
 import tensmith as ts
 from tensmith import autotune
 from tensmith.autotune.baseline import is_kept, measure_machine
+from tensmith.autotune.known import KnownRecords
 from tensmith.autotune.significance import Ratio
 from tensmith.bench import rounds
-from tensmith.autotune.known import KnownRecords
 from tensmith.cli import main
 from tensmith.dispatch import log
 from tensmith.dispatch.records import Machine, Verdict

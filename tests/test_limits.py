@@ -54,7 +54,7 @@ def test_compiling_names_the_limit_on_memory(tmp_path, monkeypatch, option, open
     proto.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
     onnx.save(proto, path := tmp_path / "m.onnx")
     monkeypatch.setenv("TENSMITH_CACHE_DIR", str(tmp_path / "cache"))
-    assert "memory to compile the model" in refusals(option, 6, "ts.InferenceSession", f"ts.{opener}({str(path)!r})")
+    assert "memory to compile the model" in refusals(option, 12, "ts.InferenceSession", f"ts.{opener}({str(path)!r})")
 
 
 @pytest.mark.parametrize("mapped", [False, True])

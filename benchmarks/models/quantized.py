@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+from onnx import version_converter
 from onnxruntime import quantization
 
 import tensmith
@@ -24,6 +26,7 @@ from benchmarks.suites.first import SUITE, Benchmark, Feeds, from_hub, image, ot
 from tensmith.target import available_cores
 
 CALIBRATION_IMAGES = 8
+PER_CHANNEL_OPSET = 13
 ALLOWED_EXCESS = 1.1  # of ONNX Runtime's error
 
 
@@ -42,7 +45,10 @@ def quantize(name: str, path: Path) -> None:
 def quantize_static(file: Path, path: Path, samples: list[Feeds]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepared = Path(folder, "prepared.onnx")
-        quantization.quant_pre_process(file, prepared, skip_symbolic_shape=True)
+        model = onnx.load(file)
+        is_old = model.opset_import[0].version < PER_CHANNEL_OPSET
+        model = version_converter.convert_version(model, PER_CHANNEL_OPSET) if is_old else model
+        quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
         # On x86-64, ONNX Runtime runs signed activations several times slower.
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(prepared, path, Calibration(samples), per_channel=True, activation_type=unsigned)

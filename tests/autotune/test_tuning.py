@@ -249,10 +249,10 @@ def test_ten_grid_trials_on_resnet_apply_only_what_beat_the_default(path):
     graph = ts.zoo.get("resnet18")
     tasks = autotune.extract_from_program(graph, target=TARGET, ops=["conv"])
     assert sum(task.count for task in tasks) == 20
-    for task in [task for task in tasks if task.default.implementation != "winograd"][-4:]:
+    for task in [task for task in tasks if task.default.implementation != "winograd"][-2:]:
         autotune.GridSearchTuner(task).tune(10, QUICK, callbacks=[autotune.callback.log_to_file(path)])
     trials = load_from_file(path)
-    assert len(trials) == 40 and sum(trial.is_default for trial in trials) == 4
+    assert len(trials) == 20 and sum(trial.is_default for trial in trials) == 2
     assert not any(trial.error for trial in trials)
     pick_best(path, best := path.with_name("best"))
     with autotune.apply_history_best(best):

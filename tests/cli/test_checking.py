@@ -31,7 +31,7 @@ def test_the_error_is_that_of_the_narrow_build_on_the_given_inputs(tmp_path, cap
     report = json.loads(bench(capsys, path, inputs, "--precision", "int16", "--json").out)
     assert report["median_ms"] > 0 and report["check"][0]["relative_error"] == pytest.approx(error, abs=2e-6)
     assert "int16 against fp32, on made-up inputs" in bench(capsys, path, "--precision", "int16").out
-    assert "--precision int16" in bench(capsys, path).err
+    assert "--precision other than fp32" in bench(capsys, path).err
 
 
 def test_the_figures():

@@ -129,7 +129,7 @@ def test_inspect_describes_a_model(tensmith):
 
 def test_inspect_names_a_saved_builds_costs_and_their_source(tensmith):
     tensmith("compile lookup.onnx --target znver4 -o lookup.tsm")
-    assert "costs of znver4: Zen 4 (core: LLVM" in tensmith("inspect lookup.tsm").out
+    assert "costs of znver4: Zen 4 (core: measured" in tensmith("inspect lookup.tsm").out
     assert json.loads(tensmith("inspect lookup.tsm --json").out)["builds"][0]["costs"]["multipliers"] == 1
 
 

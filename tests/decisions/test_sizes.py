@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from itertools import pairwise, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,7 +137,7 @@ def test_a_log_holds_ranges():
     choice, (site,) = default_of(graph, "matmul"), plan_and_sites(graph, TARGET)[1]
     ranges = Range(0, 3, DEFAULT), Range(90, None, changed(choice, task_rows=7))
     verdict = Verdict("graph", Machine.of(TARGET), {site.query.place: replace(choice, ranges=ranges)}, (), 1, 1)
-    assert from_json(json.loads(json.dumps(to_json(verdict))), "log") == verdict
+    assert from_json(json.loads(json.dumps(to_json(verdict))), Path("log")) == verdict
 
 
 def test_untuned_ranges_win_by_the_estimate_and_share_the_weights():

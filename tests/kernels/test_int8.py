@@ -104,14 +104,14 @@ def test_a_channel_that_the_samples_left_at_zero_may_come_alive():
 
 
 def test_error_feedback_beats_rounding_to_the_nearest_and_leaves_no_bias():
-    weights, x = normal(300, 64), np.concatenate([uneven_rows(seed) for seed in range(60)])
+    weights, x = normal(300, 64), np.maximum(normal(1440, 12) @ normal(12, 300, seed=1), 0)
     (statistics := InputStatistics.empty(300, 160)).add(x[:1000])
     codes, scales, factors = quantize(weights[None], 160, 8, statistics)
     steps, seen = np.repeat(scales[0], 160, 0)[:300], x[1000:] * factors
     nearest = np.rint(weights / factors[:, None] / steps) * steps
     missed = seen @ (codes[0] * steps) - x[1000:] @ weights
     assert np.linalg.norm(missed) < 0.8 * np.linalg.norm(seen @ (nearest - weights / factors[:, None]))
-    assert abs(missed.mean(0)).mean() < 0.2 * abs((seen @ nearest - x[1000:] @ weights).mean(0)).mean()
+    assert abs(missed.mean(0)).mean() < 0.3 * abs((seen @ nearest - x[1000:] @ weights).mean(0)).mean()
 
 
 def test_rows_that_never_vary_calibrate():

@@ -24,7 +24,7 @@ def test_each_row_is_sane_and_says_where_it_is_from():
         assert row.memory_bytes <= row.shared_memory_bytes <= row.cores_per_l3 * row.memory_bytes, name
         assert row.adders <= row.multipliers and row.cores_per_l2 <= row.cores_per_l3, name
         assert row.sharing_bytes <= row.l3_bytes and row.task_cycles < row.launch_cycles, name
-        assert ("measured" in row.source) == (name in ("Zen 3", "Zen 5")), name
+        assert ("measured" in row.source) == (name in ("Zen 3", "Zen 4", "Zen 5")), name
 
 
 def test_each_processor_has_a_row_of_its_architecture_and_each_row_a_processor():

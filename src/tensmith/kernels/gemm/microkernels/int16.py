@@ -13,7 +13,6 @@ from tensmith.kernels.gemm.microkernels.base import Gemm
 from tensmith.kernels.gemm.microkernels.integers import integer_step
 from tensmith.kernels.gemm.microkernels.paired import PairedMicrokernel
 from tensmith.kernels.gemm.microkernels.paired_integers import (
-    PAIRED_CONVERTING,
     PairedIntegerTile,
     column_products,
     gains_from_pairing,
@@ -30,8 +29,11 @@ from tensmith.loops.vectors import across_lanes
 from tensmith.sym import Dim
 from tensmith.target import Dot, Target
 
-_LONGEST_BLOCK = 1 << 16
+# By Cauchy and Schwarz, a sum is at most the product of the two lengths. These leave room for the rounding of the
+# longest block, and for the error of `_inverse_root`, below 2**31.
+_ROW_LENGTH, _COLUMN_LENGTH, _LONGEST_BLOCK = 31400.0, 65000.0, 1 << 16
 _FEWEST_SQUARES, _MOST_SQUARES, _RESCALE = 2.0**-80, 2.0**100, 2.0**70
+_PAIRED_CONVERTING = 1.6  # times as long, with a row's largest element and its products
 _VECTOR_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 4, 32  # to convert a row: for each vector of it, and to measure each block
 
 
@@ -47,10 +49,6 @@ class Int16Microkernel(SixteenBitMicrokernel):
     block_steps = 4  # to convert and scale a block's sums
     most_amplification = 8
 
-    # By Cauchy and Schwarz, a sum is at most the product of the two lengths. These leave room for the rounding of the
-    # longest block, and for the error of `_inverse_root`, below 2**31.
-    row_length: ClassVar[float] = 31400
-    column_length: ClassVar[float] = 65000
     largest_weight: ClassVar[int] = 32767
     trailer: ClassVar[int] = 1  # words for each block of a row or a column, of which the first is its scale
 
@@ -110,11 +108,11 @@ class Int16Microkernel(SixteenBitMicrokernel):
     def _factor(self, first: Pointer, count: Dim) -> Expr:
         """What brings these elements to the length of a row."""
         squares = self._squares(first, count)
-        factor = Register(_inverse_root(squares) * self.row_length)
+        factor = Register(_inverse_root(squares) * _ROW_LENGTH)
         with when(~e.in_range(squares, _FEWEST_SQUARES, _MOST_SQUARES)):  # the squares left the range of float32
             rescale = e.select(squares < 1, _RESCALE, 1 / _RESCALE)
             squares = e.maximum(self._squares(first, count, rescale), _FEWEST_SQUARES)
-            factor.set(_inverse_root(squares) * self.row_length * rescale + (squares - squares))
+            factor.set(_inverse_root(squares) * _ROW_LENGTH * rescale + (squares - squares))
         return factor.get()
 
     @contextmanager
@@ -137,19 +135,19 @@ class Int16Microkernel(SixteenBitMicrokernel):
             largest = np.abs(blocks).max(-3, keepdims=True).max(-1, keepdims=True)
             unit = blocks / np.where(largest > 0, largest, 1)
             length = np.sqrt(np.square(unit).sum(-3, keepdims=True).sum(-1, keepdims=True, dtype=np.float64))
-            factor = np.minimum(self.column_length / length, self.largest_weight).astype(np.float32)
+            factor = np.minimum(_COLUMN_LENGTH / length, self.largest_weight).astype(np.float32)
             scales = np.where(np.isfinite(largest), largest / factor, np.nan)
             return np.rint(unit * factor).astype(np.int16), np.ascontiguousarray(scales[..., 0, :, 0], np.float32)
 
 
 class PairedInt16Microkernel(Int16Microkernel):
-    """No element of a row exceeds its length, so it fits 16 bits together with any weight. That rounds a third more.
+    """No element takes more than half the range, so that any two add up in 16 bits. Most blocks keep to that anyway.
 
     After a block's scale comes its product with itself.
     """
 
     name = "paired_int16"
-    row_length, column_length, largest_weight, trailer = 22000, 92000, 9900, 2
+    largest_weight, trailer = 16383, 2
     block_steps, default_unroll = 6, 1
     row_blocking = PairedMicrokernel.row_blocking
 
@@ -167,7 +165,7 @@ class PairedInt16Microkernel(Int16Microkernel):
 
     @classmethod
     def converting_cycles(cls, gemm: Gemm) -> float:
-        return super().converting_cycles(gemm) * PAIRED_CONVERTING
+        return super().converting_cycles(gemm) * _PAIRED_CONVERTING
 
     @property
     def _paired(self) -> int:
@@ -177,6 +175,13 @@ class PairedInt16Microkernel(Int16Microkernel):
         words = super()._words(weights)
         words[..., -1, :, :] = column_products(words, self._paired // self.dot.depth)[..., None].view(np.int16)
         return words
+
+    def _factor(self, first: Pointer, count: Dim) -> Expr:
+        largest = Register(e.const(0, int32, self.lanes))  # as integers, sizes compare in one instruction
+        for _, *vectors in self._pairs(first, count):
+            largest.set(e.maximum(largest.get(), e.maximum(*(e.bitcast(abs(x), int32) for x in vectors))))
+        most = self.largest_weight / e.bitcast(across_lanes("max", largest.get()), float32)
+        return e.select(most < (factor := super()._factor(first, count)), most, factor)
 
     def _convert(self, row: Pointer, into: Pointer) -> None:
         super()._convert(row, into)

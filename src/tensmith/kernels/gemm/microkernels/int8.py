@@ -17,7 +17,6 @@ from tensmith.kernels.gemm.microkernels.base import Converter, Gemm, blocks_of
 from tensmith.kernels.gemm.microkernels.integers import integer_step
 from tensmith.kernels.gemm.microkernels.paired import PairedMicrokernel
 from tensmith.kernels.gemm.microkernels.paired_integers import (
-    PAIRED_CONVERTING,
     PairedIntegerTile,
     column_products,
     gains_from_pairing,
@@ -42,6 +41,7 @@ _STEP, _START, _ROW_PRODUCTS = range(3)  # and those for each block of a row, wh
 _SPARE_STEPS = 1.1  # so many fewer than there are codes cover a block's range, since its zero point is rounded too
 _TINY = 1e-36  # a step whose inverse is finite
 _SIGN, _BYTE_SIGN = 1 << 31, 1 << 7
+_PAIRED_CONVERTING = 1.25  # times as long, with a row's products
 _VECTOR_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 4, 20  # to convert a row: for each vector of it, and to measure each block
 
 
@@ -187,7 +187,7 @@ class Int7Microkernel(Int8Microkernel):
 
     @classmethod
     def converting_cycles(cls, gemm: Gemm) -> float:
-        return super().converting_cycles(gemm) * PAIRED_CONVERTING
+        return super().converting_cycles(gemm) * _PAIRED_CONVERTING
 
     @property
     def _paired(self) -> int:

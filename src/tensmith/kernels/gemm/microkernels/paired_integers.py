@@ -20,8 +20,6 @@ from tensmith.loops.expr import Expr
 from tensmith.sym import Dim
 from tensmith.target import Dot
 
-PAIRED_CONVERTING = 1.25  # how many times as long a row takes to convert, with its products
-
 
 def gains_from_pairing(gemm: Gemm, dot: Dot) -> bool:
     """A dot that leaves the adding to another instruction keeps the adders busy as it is."""

@@ -23,13 +23,11 @@ _LEAST_GAIN = 0.04  # over the next more accurate build, to be worth showing
 
 def with_trade(verdict: Verdict, accuracy: Accuracy, attempts: Sequence[Attempt]) -> Verdict:
     """The verdict with its accuracy and its options. Its calibration keeps only the precisions that those have."""
-    tried = [
-        Option(x.ratio, x.errors.error, x.errors.held_out_error, x.choices) for x in attempts if x.errors and x.choices
-    ]
+    lowered = (x for x in attempts if any(_precision_of(choice) != FP32 for choice in x.choices.values()))
+    tried = [Option(x.ratio, x.errors.error, x.errors.held_out_error, x.choices) for x in lowered if x.errors]
     assert accuracy.held_out_error is not None
-    own = Option(
-        verdict.tuned_seconds / verdict.untuned_seconds, accuracy.error, accuracy.held_out_error, verdict.choices
-    )
+    ratio = verdict.tuned_seconds / verdict.untuned_seconds if verdict.choices else 1
+    own = Option(ratio, accuracy.error, accuracy.held_out_error, verdict.choices)
     options = tuple(_best_for_their_errors(tried, own, accuracy.tolerance))
     precisions = {_precision_of(choice) for option in options for choice in option.choices.values()}
     calibration = verdict.calibration and verdict.calibration.only(precisions)
@@ -54,7 +52,7 @@ def _problems(accuracy: Accuracy, tried: Sequence[Option]) -> Iterator[str]:
     if failed and len(failed) == len(tried):
         yield (
             f"no build in lower precision met the tolerance of {tolerance:g}, so the model stays in fp32. "
-            f"The least error that was found is {min(failed):.2g}"
+            f"The least error in {counted(len(failed), 'build')} was {min(failed):.2g}"
         )
     elif accuracy.held_out_error is not None and accuracy.held_out_error > tolerance:
         yield (
@@ -76,9 +74,8 @@ def trade_rows(verdict: Verdict) -> list[list[str]]:
         text = ", ".join(f"{count} in {precision}" for precision, count in layers.most_common() if precision != FP32)
         text = (text or "all in fp32") + " (the result)" * (option.choices == verdict.choices)
         errors = (f"{float(_UP.create_decimal(repr(x))):g}" for x in (option.error, option.held_out_error))
-        rows.append(
-            [*errors, milliseconds(verdict.untuned_seconds * option.ratio * 1e3), f"{1 / option.ratio:.2f}x", text]
-        )
+        ms = milliseconds(verdict.untuned_seconds * option.ratio * 1e3)
+        rows.append([*errors, ms, f"{1 / option.ratio:.2f}x", text])
     return rows
 
 

@@ -11,15 +11,22 @@ from xxhash import xxh3_128_digest
 
 from tensmith import extensions
 from tensmith.dtypes import Array
+from tensmith.plan.packings import WORTH_SHARING
 from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.memory import allocate_weights
 from tensmith.sym import round_up
 
+_PAGE_BYTES = 4096
 _BLOCK_BYTES = 64 << 20  # only the pages that are filled take memory
 
 # While this is set, a build keeps its large weights there. Its artifact is then of use in this process only.
 current_pool: ContextVar[WeightPool | None] = ContextVar("weight pool", default=None)
 extensions.watch(current_pool.get)  # such a build holds addresses in this process
+
+
+def alignment_for(size: int) -> int:
+    """Weights that stream from main memory can take half as long again on Zen 4 unless they start a page."""
+    return _PAGE_BYTES if size >= WORTH_SHARING else ALIGNMENT
 
 
 class Block:
@@ -37,7 +44,7 @@ class Block:
 
     def add(self, digest: bytes, data: Array) -> None:
         self.offsets[digest] = start = self._used
-        self.memory[start : start + data.size], self._used = data, round_up(start + data.size, ALIGNMENT)
+        self.memory[start : start + data.size], self._used = data, round_up(start + data.size, _PAGE_BYTES)
 
 
 class WeightPool:

@@ -10,8 +10,7 @@ from tensmith.dispatch.calibration import Calibration, Quantized
 from tensmith.dtypes import Array
 from tensmith.graph import Value
 from tensmith.plan.packings import WORTH_SHARING
-from tensmith.program.weight_pool import Block, WeightPool
-from tensmith.runtime.abi import ALIGNMENT
+from tensmith.program.weight_pool import Block, WeightPool, alignment_for
 from tensmith.runtime.disposable import Disposal, is_disposed_of
 from tensmith.runtime.memory import address_of, allocate_weights
 from tensmith.runtime.parallel import drain
@@ -87,8 +86,9 @@ class Weights:
         if packing and kind not in self._packed_bytes:  # the first of its kind shows how large they all are
             array, packing = packing.pack(array), None
             self._packed_bytes[kind] = array.nbytes
-        start = round_up(self._size, ALIGNMENT)
-        self._size = start + self._packed_bytes.get(kind, array.nbytes)
+        size = self._packed_bytes.get(kind, array.nbytes)
+        start = round_up(self._size, alignment_for(size))
+        self._size = start + size
         self._parts.append((slice(start, self._size), array, packing))
         return Weight(start)
 

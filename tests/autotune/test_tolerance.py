@@ -31,7 +31,8 @@ from tensmith.plan.ir import fingerprint_weights
 from tensmith.runtime.artifact import TensorSpec
 from tensmith.target.description import FP32
 
-UNPAIRED = replace(TARGET, costs=replace(TARGET.costs, adders=0))  # so that kernels have one name on every processor
+# So that on every processor, kernels have one name and even these small layers are expected to gain.
+UNPAIRED = replace(TARGET, costs=replace(TARGET.costs, adders=0, dot_speed=2))
 INT16, MIXED = replace(UNPAIRED, precisions=("int16",)), replace(UNPAIRED, precisions=("fp32", "int16"))
 SAMPLES = [{"x": x} for x in np.random.default_rng(0).standard_normal((8, ROWS, WIDTH), np.float32)]
 needs_int8 = pytest.mark.skipif(not TARGET.dot_in("int8"), reason="this CPU has no 8-bit dot instruction")

@@ -11,12 +11,10 @@ from tensmith.dtypes import Array, float32, int16, int32
 from tensmith.kernels.base import require
 from tensmith.kernels.gemm.microkernels.base import Gemm
 from tensmith.kernels.gemm.microkernels.integers import integer_step
-from tensmith.kernels.gemm.microkernels.paired import PairedMicrokernel
 from tensmith.kernels.gemm.microkernels.paired_integers import (
+    PairedIntegerMicrokernel,
     PairedIntegerTile,
     column_products,
-    gains_from_pairing,
-    paired_step,
     paired_terms,
 )
 from tensmith.kernels.gemm.microkernels.rounding import ROUNDER, SixteenBitMicrokernel
@@ -33,7 +31,6 @@ from tensmith.target import Dot, Target
 # longest block, and for the error of `_inverse_root`, below 2**31.
 _ROW_LENGTH, _COLUMN_LENGTH, _LONGEST_BLOCK = 31400.0, 65000.0, 1 << 16
 _FEWEST_SQUARES, _MOST_SQUARES, _RESCALE = 2.0**-80, 2.0**100, 2.0**70
-_PAIRED_CONVERTING = 1.6  # times as long, with a row's largest element and its products
 _VECTOR_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 4, 32  # to convert a row: for each vector of it, and to measure each block
 
 
@@ -140,7 +137,7 @@ class Int16Microkernel(SixteenBitMicrokernel):
             return np.rint(unit * factor).astype(np.int16), np.ascontiguousarray(scales[..., 0, :, 0], np.float32)
 
 
-class PairedInt16Microkernel(Int16Microkernel):
+class PairedInt16Microkernel(PairedIntegerMicrokernel, Int16Microkernel):
     """No element takes more than half the range, so that any two add up in 16 bits. Most blocks keep to that anyway.
 
     After a block's scale comes its product with itself.
@@ -148,24 +145,7 @@ class PairedInt16Microkernel(Int16Microkernel):
 
     name = "paired_int16"
     largest_weight, trailer = 16383, 2
-    block_steps, default_unroll = 6, 1
-    row_blocking = PairedMicrokernel.row_blocking
-
-    @classmethod
-    def may_be_default(cls, gemm: Gemm) -> bool:
-        return super().may_be_default(gemm) and cls.may_gain(gemm)
-
-    @classmethod
-    def may_gain(cls, gemm: Gemm) -> bool:
-        return gains_from_pairing(gemm, cls.dot_for(gemm))
-
-    @classmethod
-    def step(cls, gemm: Gemm) -> Step:
-        return paired_step(gemm, cls.dot_for(gemm))
-
-    @classmethod
-    def converting_cycles(cls, gemm: Gemm) -> float:
-        return super().converting_cycles(gemm) * _PAIRED_CONVERTING
+    block_steps, converting_factor = 6, 1.6
 
     @property
     def _paired(self) -> int:

@@ -15,12 +15,10 @@ from tensmith.kernels.base import Scratch
 from tensmith.kernels.gemm.codes import in_panels
 from tensmith.kernels.gemm.microkernels.base import Converter, Gemm, blocks_of
 from tensmith.kernels.gemm.microkernels.integers import integer_step
-from tensmith.kernels.gemm.microkernels.paired import PairedMicrokernel
 from tensmith.kernels.gemm.microkernels.paired_integers import (
+    PairedIntegerMicrokernel,
     PairedIntegerTile,
     column_products,
-    gains_from_pairing,
-    paired_step,
     paired_terms,
 )
 from tensmith.kernels.gemm.microkernels.rounding import ROUNDER, RoundingMicrokernel
@@ -41,7 +39,6 @@ _STEP, _START, _ROW_PRODUCTS = range(3)  # and those for each block of a row, wh
 _SPARE_STEPS = 1.1  # so many fewer than there are codes cover a block's range, since its zero point is rounded too
 _TINY = 1e-36  # a step whose inverse is finite
 _SIGN, _BYTE_SIGN = 1 << 31, 1 << 7
-_PAIRED_CONVERTING = 1.25  # times as long, with a row's products
 _VECTOR_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 4, 20  # to convert a row: for each vector of it, and to measure each block
 
 
@@ -162,7 +159,7 @@ class Int8Microkernel(RoundingMicrokernel):
         return Tile(self.dot, self.lanes, len(rows), len(columns))
 
 
-class Int7Microkernel(Int8Microkernel):
+class Int7Microkernel(PairedIntegerMicrokernel, Int8Microkernel):
     """It gives up a bit of each operand, so that their sum fits a byte and they can be paired.
 
     A row's codes are from 64 to 191. The dot takes the second of a pair as signed, so that is stored less 128.
@@ -170,24 +167,11 @@ class Int7Microkernel(Int8Microkernel):
 
     name = precision = "int7"
     bits, row_words, column_words = 7, _ROW_PRODUCTS + 1, _PRODUCTS + 1
-    block_steps, default_unroll = 7, 1
-    row_blocking = PairedMicrokernel.row_blocking
+    block_steps, converting_factor = 7, 1.25
 
     @classmethod
     def accepts(cls, gemm: Gemm) -> bool:
         return super().accepts(gemm) and cls.dot_for(gemm).left == uint8
-
-    @classmethod
-    def may_gain(cls, gemm: Gemm) -> bool:
-        return gains_from_pairing(gemm, cls.dot_for(gemm))
-
-    @classmethod
-    def step(cls, gemm: Gemm) -> Step:
-        return paired_step(gemm, cls.dot_for(gemm))
-
-    @classmethod
-    def converting_cycles(cls, gemm: Gemm) -> float:
-        return super().converting_cycles(gemm) * _PAIRED_CONVERTING
 
     @property
     def _paired(self) -> int:

@@ -5,13 +5,14 @@ The sums may wrap on the way, since they end up where the plain ones do. See `pa
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from tensmith.dtypes import Array, int32
 from tensmith.kernels.gemm.microkernels.base import Gemm
-from tensmith.kernels.gemm.microkernels.integers import integer_step
 from tensmith.kernels.gemm.microkernels.paired import PairedMicrokernel
+from tensmith.kernels.gemm.microkernels.rounding import RoundingMicrokernel
 from tensmith.kernels.gemm.tile import Prefetching, RightRow, Tile, dot_step
 from tensmith.kernels.gemm.tile_shapes import Step
 from tensmith.loops import expr as e
@@ -21,13 +22,29 @@ from tensmith.sym import Dim
 from tensmith.target import Dot
 
 
-def gains_from_pairing(gemm: Gemm, dot: Dot) -> bool:
-    """A dot that leaves the adding to another instruction keeps the adders busy as it is."""
-    return dot.accumulates and PairedMicrokernel.suits(gemm)
+class PairedIntegerMicrokernel(RoundingMicrokernel):
+    """How pairing changes the cost of the microkernel that follows this one among a class's bases."""
 
+    default_unroll: ClassVar[int | None] = 1
+    row_blocking = PairedMicrokernel.row_blocking
+    converting_factor: ClassVar[float]  # how many times as long a row takes to convert
 
-def paired_step(gemm: Gemm, dot: Dot) -> Step:
-    return replace(PairedMicrokernel.step(gemm), speed=integer_step(gemm.target, dot).speed)
+    @classmethod
+    def may_be_default(cls, gemm: Gemm) -> bool:
+        return super().may_be_default(gemm) and cls.may_gain(gemm)
+
+    @classmethod
+    def may_gain(cls, gemm: Gemm) -> bool:
+        """A dot that leaves the adding to another instruction keeps the adders busy as it is."""
+        return cls.dot_for(gemm).accumulates and PairedMicrokernel.suits(gemm)
+
+    @classmethod
+    def step(cls, gemm: Gemm) -> Step:
+        return replace(PairedMicrokernel.step(gemm), speed=super().step(gemm).speed)
+
+    @classmethod
+    def converting_cycles(cls, gemm: Gemm) -> float:
+        return super().converting_cycles(gemm) * cls.converting_factor
 
 
 def paired_terms(shortest_block: int, granule: int) -> int:
